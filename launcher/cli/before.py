@@ -1,0 +1,93 @@
+"""The commands that look at a job before it runs."""
+
+import json
+from itertools import groupby, islice
+from typing import Annotated
+
+import typer
+
+from launcher.cli.options import AsJson, Nproc, Overrides, SpecFile
+from launcher.plan.user_config import UserConfig
+from launcher.spawn.environment import Place, local_rank_count
+from launcher.spec import JobSpec, load_spec
+from launcher.spec.loading import check_files
+
+PREVIEWED_EXAMPLES = 5
+
+
+def validate(spec: SpecFile, overrides: Overrides = None) -> None:
+    """Check a spec, and that the files it names exist."""
+    job = load_spec(spec, overrides or ())
+    check_files(job)
+    UserConfig.read(job.zero.config).layout(job.zero)
+    print(f"{spec} is valid.")
+
+
+def schema() -> None:
+    """Print the spec's JSON schema."""
+    print(json.dumps(JobSpec.model_json_schema(), indent=2))
+
+
+def plan(spec: SpecFile, nproc: Nproc = None, as_json: AsJson = False, overrides: Overrides = None) -> None:
+    """Show the steps, the layout, the memory per rank and the ZeRO config, without loading weights."""
+    job = load_spec(spec, overrides or ())
+    ranks = nproc or local_rank_count(job.launch.nproc)
+
+    from launcher.engine.device import describe_hardware, device_for
+    from launcher.preflight import Inputs
+    from launcher.reports.logs import logging_to_terminal
+
+    with logging_to_terminal():
+        made = Inputs.of(job).plan(describe_hardware(device_for(Place()), ranks, ranks))
+    summary = made.summary()
+    if as_json:
+        print(json.dumps(summary, indent=2))
+        return
+    print(f"{made.headline()}\n")
+    print(f"{made.data.tokens:,} tokens an epoch, of which {made.data.supervised_tokens:,} are supervised.")
+    print(f"The longest example has {made.data.longest:,}. Common prefixes save {made.data.shared:.0%} of a step.\n")
+    for name, reason in made.reasons.items():
+        print(f"{name:<20}{summary[name]!s:<10}{reason}")
+    print(f"\nEstimated memory per rank{'' if made.fits else ' (it does not fit)'}:")
+    for name, size in summary["memory_per_rank"].items():
+        print(f"  {name.removesuffix('_bytes'):<12}{size / 2**30:8.2f} GiB")
+    print(f"\nZeRO config:\n{json.dumps(made.zero_config, indent=2)}")
+
+
+def preview(
+    spec: SpecFile,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Examples to show. By default 5, or all with --json.")
+    ] = None,
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """Show the training examples in file order, with the supervised tokens marked."""
+    job = load_spec(spec, overrides or ())
+
+    from rich.console import Console
+    from rich.text import Text
+
+    from launcher.preflight import Inputs
+    from launcher.reports.logs import logging_to_terminal
+
+    with logging_to_terminal():
+        inputs = Inputs.of(job)
+        examples = inputs.train
+    console = Console(soft_wrap=True)
+    opening, closing = ("", "") if console.color_system and not console.no_color else ("[[", "]]")
+    for example in islice(examples, limit or (None if as_json else PREVIEWED_EXAMPLES)):
+        for sequence in example.sequences:
+            ids = sequence.ids.tolist()
+            if as_json:
+                print(json.dumps({"input_ids": ids, "labels": sequence.labels.tolist()}))
+                continue
+            shown = Text(f"{example.origin}: {len(ids)} tokens, {sequence.supervised.sum()} supervised\n")
+            shown.stylize("bold")
+            start = 0
+            for supervised, run in groupby(sequence.supervised):
+                stop = start + len(list(run))
+                text = inputs.prompter.decode(ids[start:stop], after=ids[:start]).replace("\x1b", "\\x1b")
+                shown.append(f"{opening}{text}{closing}" if supervised else text, "green" if supervised else "dim")
+                start = stop
+            console.print(shown, end="\n\n")

@@ -1,0 +1,14 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="The job's JSON or YAML file.")]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, a checkpoint or an exported folder.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="FIELD=VALUE", help="Override a field, as in optimizer.lr=1e-4.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
+Nproc = Annotated[int | None, typer.Option(min=1, help="Ranks on this machine. By default, one for each GPU.")]

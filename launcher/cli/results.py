@@ -1,0 +1,72 @@
+"""The commands that use what a run has trained."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from launcher.cli.options import AsJson, Overrides, RunPath
+from launcher.errors import InputError
+from launcher.reports.metrics import finite
+
+
+def evaluate(
+    spec_or_run: Annotated[Path, typer.Argument(help="A run or checkpoint, or a spec for the model before training.")],
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """Score each source in data.eval."""
+    from launcher import scoring
+    from launcher.reports.logs import logging_to_terminal
+
+    with logging_to_terminal():
+        scores = scoring.evaluate(spec_or_run, overrides or ())
+    print(json.dumps(finite(scores), indent=None if as_json else 2))
+
+
+def generate(
+    run: RunPath,
+    prompt: Annotated[list[str] | None, typer.Option(help="A prompt to answer. Repeatable.")] = None,
+    input_: Annotated[
+        Path | None, typer.Option("--input", help="Rows like those trained on, or a .txt file with a prompt a line.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """Answer prompts with the trained model. With neither --prompt nor --input, each line of input is one."""
+    from launcher.data.readers import read_prompts
+    from launcher.evaluation.tuned import Prompt, open_tuned
+    from launcher.export.trained import Trained
+    from launcher.reports.logs import logging_to_terminal
+
+    prompts: list[Prompt] = [*(prompt or ()), *(read_prompts(input_) if input_ else ())]
+    if input_ and not prompts:
+        raise InputError(f"--input: {input_} is empty.")
+    with logging_to_terminal():
+        tuned = open_tuned(Trained.find(run, overrides or ()))
+    for group in [prompts] if prompts else ([line.rstrip("\r\n")] for line in sys.stdin if line.strip()):
+        for asked, answer in zip(group, tuned.generate_many(group, max_new_tokens), strict=True):
+            line = {"prompt": getattr(asked, "cells", asked), "answer": answer}
+            print(json.dumps(line, ensure_ascii=False) if as_json or input_ else answer, flush=True)
+
+
+def export(
+    run: RunPath,
+    format_: Annotated[Literal["peft", "loralib", "merged"], typer.Option("--format", case_sensitive=False)],
+    to: Annotated[Path, typer.Option(help="A new folder, or a new file for loralib.")],
+    precision: Annotated[
+        Literal["fp32", "bf16", "fp16"] | None, typer.Option(help="Of a merged model. By default, the base's.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Write a run's result, or a checkpoint, in another format. It is read back and compared first."""
+    from launcher.export import formats
+    from launcher.export.trained import Trained
+    from launcher.reports.logs import logging_to_terminal
+
+    with logging_to_terminal():
+        formats.export(Trained.find(run, overrides or ()), format_, to.absolute(), precision)
+    print(f"Wrote {to}.")

@@ -1,0 +1,1 @@
+"""From files to micro-batches: readers, formats, the token cache, steps and packing."""

@@ -1,0 +1,77 @@
+"""Packing sequences into one flat row in which each distinct prefix appears once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from launcher.data.example import TokenSequence
+from launcher.ops.tree import Tree
+
+SHORTEST_SHARED_PREFIX = 4  # gathering the keys of a shorter one costs more than computing it again
+
+
+def sort_key(inputs: NDArray[np.int32]) -> bytes:
+    """In this order, a sequence shares the most with the one before it."""
+    return inputs.astype(">i4").tobytes()
+
+
+def shared_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(len(first), len(second))
+    different = np.flatnonzero(first[:length] != second[:length])
+    common = int(different[0]) if len(different) else length
+    return common if common >= SHORTEST_SHARED_PREFIX else 0
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A micro-batch. Targets are ordered by sequence, then by position."""
+
+    sequences: tuple[TokenSequence, ...]
+    tokens: Tensor  # [slots]
+    positions: Tensor  # [slots] the depth in the tree
+    tree: Tree
+    target_slots: Tensor  # [targets] a slot repeats where sequences part
+    target_labels: Tensor  # [targets]
+    target_sequences: Tensor  # [targets] an index into `sequences`
+
+    def to(self, device: torch.device) -> Self:
+        moved = {name: value.to(device, non_blocking=True) for name, value in vars(self).items() if name != "sequences"}
+        return replace(self, **moved)
+
+
+def pack(sequences: Iterable[TokenSequence]) -> Batch:
+    sequences = tuple(sequences)
+    inputs = [sequence.inputs for sequence in sequences]
+    paths: dict[int, NDArray[np.int64]] = {}
+    tokens, positions, branches = [], [], []
+    previous, path, slots = inputs[0][:0], np.arange(0), 0
+    for index in sorted(range(len(inputs)), key=lambda index: sort_key(inputs[index])):
+        ids = inputs[index]
+        shared = shared_length(previous, ids)
+        new = len(ids) - shared
+        previous, path = ids, np.concatenate([path[:shared], np.arange(slots, slots + new)])
+        paths[index] = path
+        if new:
+            tokens.append(ids[shared:])
+            positions.append(np.arange(shared, len(ids)))
+            branches.append((path, new))
+            slots += new
+
+    def joined(parts: list[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(parts).astype(np.int64, copy=False))
+
+    targets = [np.flatnonzero(sequence.supervised) for sequence in sequences]
+    return Batch(
+        sequences=sequences,
+        tokens=joined(tokens),
+        positions=joined(positions),
+        tree=Tree.of(branches),
+        target_slots=joined([paths[index][places - 1] for index, places in enumerate(targets)]),
+        target_labels=joined([sequence.ids[places] for sequence, places in zip(sequences, targets, strict=True)]),
+        target_sequences=joined([np.full(len(places), index) for index, places in enumerate(targets)]),
+    )

@@ -1,0 +1,126 @@
+"""Tokenising a source once, into a memory-mapped Arrow file that is keyed by content."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from filelock import FileLock
+
+from launcher.data.example import Example, Origin, TokenSequence
+from launcher.data.formats import choose_format
+from launcher.data.limits import Limits
+from launcher.data.prompter import Prompter
+from launcher.data.readers import read_rows, source_digest
+from launcher.errors import InputError
+from launcher.files import cache_folder, drafting, file_digest, json_digest, read_json, write_json
+from launcher.spec.data import Source
+
+ROWS_AT_ONCE = 1000
+_SCHEMA = pa.schema(
+    [
+        ("ids", pa.list_(pa.int32())),  # an example's sequences, one after the other
+        ("supervised", pa.list_(pa.uint8())),
+        ("lengths", pa.list_(pa.int32())),
+        ("row", pa.int64()),
+    ]
+)
+
+
+class CachedSource:
+    """A source's examples, in file order."""
+
+    def __init__(self, folder: Path, source: Source) -> None:
+        self.source = source
+        self.summary: dict[str, Any] = read_json(folder / "summary.json")
+        self._table = pa.ipc.open_file(pa.memory_map(str(folder / "tokens.arrow"))).read_all()
+
+    def __len__(self) -> int:
+        return int(self._table.num_rows)
+
+    def __getitem__(self, index: int) -> Example:
+        ids, supervised, lengths = (self._table[name][index].values.to_numpy() for name in _SCHEMA.names[:3])
+        cuts = np.cumsum(lengths)[:-1]
+        sequences = map(TokenSequence, np.split(ids, cuts), np.split(supervised.view(np.bool_), cuts))
+        origin = Origin(self.source.location, self._table["row"][index].as_py(), self.summary["unit"])
+        return Example(tuple(sequences), origin)
+
+
+class ExampleSet:
+    """Several sources, one after the other."""
+
+    def __init__(self, sources: Sequence[CachedSource]) -> None:
+        self.sources = sources
+        self._starts = np.cumsum([0, *map(len, sources)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> Example:
+        which = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return self.sources[which][int(index - self._starts[which])]
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[index] for index in range(len(self)))
+
+    def each(self, fact: str) -> list[Any]:
+        return [source.summary[fact] for source in self.sources]
+
+    @property
+    def digest(self) -> str:
+        return json_digest(self.each("digest"))
+
+
+def cached_source(source: Source, prompter: Prompter, limits: Limits) -> CachedSource:
+    """Of several processes, one tokenises and the others wait on a file lock."""
+    code = [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    settings = source.model_dump(mode="json", exclude={"path", "name"})
+    folder = cache_folder("tokens") / json_digest(
+        [source_digest(source), settings, prompter.digest, asdict(limits), code]
+    )
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                with drafting(folder) as draft:
+                    draft.mkdir()
+                    write_json(draft / "summary.json", _tokenise(source, prompter, limits, draft / "tokens.arrow"))
+    return CachedSource(folder, source)
+
+
+def _tokenise(source: Source, prompter: Prompter, limits: Limits, path: Path) -> dict[str, Any]:
+    rows = read_rows(source)
+    if not (first := next(rows, None)):
+        cause = f'no row matches "where" ({source.where})' if source.where else "it is empty"
+        raise InputError(f"{source.location} gives no examples: {cause}.")
+    format_, rows = choose_format(source, first, prompter), chain([first], rows)
+    counts = dict.fromkeys(("tokens", "supervised_tokens", "longest", "dropped", "truncated"), 0)
+    digest = xxhash.xxh3_128()
+    with pa.ipc.new_file(str(path), _SCHEMA) as writer:
+        while chunk := list(islice(rows, ROWS_AT_ONCE)):
+            records = []
+            for whole in format_.examples(chunk):
+                if not (example := limits.apply(whole)):
+                    counts["dropped"] += 1
+                    continue
+                ids = np.concatenate([sequence.ids for sequence in example.sequences])
+                supervised = np.concatenate([sequence.supervised for sequence in example.sequences]).view(np.uint8)
+                lengths = np.array([len(sequence) for sequence in example.sequences], dtype=np.int32)
+                records.append((ids, supervised, lengths, example.origin.row))
+                digest.update(lengths.tobytes() + ids.tobytes() + supervised.tobytes())
+                counts["truncated"] += example is not whole
+                counts["tokens"] += len(ids)
+                counts["supervised_tokens"] += int(supervised.sum())
+                counts["longest"] = max(counts["longest"], len(ids))
+            if records:
+                writer.write_batch(pa.record_batch(list(zip(*records, strict=True)), schema=_SCHEMA))
+    if not counts["tokens"]:
+        raise InputError(
+            f"{source.location} gives no examples: all {counts['dropped']} are longer than data.max_length "
+            f'({limits.max_length}). Raise it, or set data.overflow to "truncate".'
+        )
+    return counts | {"digest": digest.hexdigest(), "form": format_.form, "unit": first.origin.unit}

@@ -1,0 +1,75 @@
+"""Which examples each step holds."""
+
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from launcher.data.batch import Batch
+from launcher.data.cache import ExampleSet
+from launcher.data.cutting import Cutter, slots_needed
+from launcher.data.example import Example
+from launcher.plan.facts import DataFacts
+from launcher.spec.job import TrainSpec
+
+SAMPLED_EXAMPLES = 256
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    examples: int  # over all ranks
+    tokens: int  # over all ranks, before sharing
+    own_examples: int
+    batches: list[Batch]  # this rank's
+
+
+class Steps:
+    """The order depends on the seed and the epoch alone, so a step's number is all that a resume needs."""
+
+    def __init__(self, examples: ExampleSet, train: TrainSpec) -> None:
+        self._examples = examples
+        self._train = train
+        self._per_epoch = math.ceil(len(examples) / train.batch_size)
+        self._order = (-1, np.arange(0))
+
+    def examples(self, number: int) -> list[Example]:
+        """Steps count from 1."""
+        epoch, index = divmod(number - 1, self._per_epoch)
+        if self._order[0] != epoch:
+            order = np.arange(len(self._examples))
+            if self._train.shuffle:
+                # RandomState, as NumPy promises to keep its stream and not that of the newer Generator.
+                np.random.RandomState([self._train.seed, epoch]).shuffle(order)
+            self._order = (epoch, order)
+        size = self._train.batch_size
+        return [self._examples[row] for row in self._order[1][index * size : (index + 1) * size]]
+
+    def prepared(self, first: int, last: int, cutter: Cutter) -> Iterator[Step]:
+        """Steps `first` to `last`. Each is packed while the one before it runs."""
+
+        def prepare(number: int) -> Step:
+            examples = self.examples(number)
+            share = cutter.share(examples)
+            tokens = sum(example.tokens for example in examples)
+            return Step(number, len(examples), tokens, len(share), cutter.micro_batches(share))
+
+        with ThreadPoolExecutor(1) as pool:
+            ahead = pool.submit(prepare, first)
+            for number in range(first, last + 1):
+                step, ahead = ahead.result(), pool.submit(prepare, number + 1)
+                yield step
+
+    def facts(self) -> DataFacts:
+        count = min(self._per_epoch, math.ceil(SAMPLED_EXAMPLES / self._train.batch_size))
+        sample = [self.examples(number) for number in range(1, count + 1)]
+        unshared = sum(len(sequence.inputs) for step in sample for example in step for sequence in example.sequences)
+        return DataFacts(
+            examples=len(self._examples),
+            tokens=sum(self._examples.each("tokens")),
+            supervised_tokens=sum(self._examples.each("supervised_tokens")),
+            longest=max(self._examples.each("longest")),
+            shared=round(1 - sum(map(slots_needed, sample)) / unshared, 3),
+        )

@@ -1,0 +1,1 @@
+"""DeepSpeed, the loop, its hooks and checkpoints. Nothing else imports DeepSpeed."""

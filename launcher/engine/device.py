@@ -1,0 +1,70 @@
+"""This process's device: what it can do, and how it is set up."""
+
+import ctypes
+import os
+import platform
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+
+from launcher.errors import InputError
+from launcher.plan.facts import Hardware
+from launcher.spawn.environment import Place
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def device_for(place: Place) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    gpus = torch.cuda.device_count()
+    if place.local_rank >= gpus:
+        raise InputError(f"{place.local_ranks} ranks run on this machine, but it shows {gpus} GPUs. Start fewer.")
+    return torch.device("cuda", place.local_rank)
+
+
+def describe_hardware(device: torch.device, ranks: int, local_ranks: int) -> Hardware:
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        return Hardware("cuda", ranks, properties.total_memory, "bf16" if properties.major >= 8 else "fp16")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    limits = [int(text) for text in (limit.read_text().split() if limit.exists() else ()) if text.isdigit()]
+    memory = min([psutil.virtual_memory().total, *limits])
+    # Without these instructions bf16 is emulated, and many times slower than fp32.
+    has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return Hardware("cpu", ranks, memory // local_ranks, "bf16" if has_bf16 else "fp32")
+
+
+@contextmanager
+def using_device(device: torch.device, place: Place, *, tf32: bool) -> Iterator[None]:
+    """A notebook gets its own settings and random numbers back afterwards."""
+    threads, matmul = torch.get_num_threads(), torch.backends.cuda.matmul
+    fp32_precision = matmul.fp32_precision
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        matmul.fp32_precision = "tf32" if tf32 else "ieee"
+    elif platform.libc_ver()[0] == "glibc":
+        # Otherwise each large tensor is mapped afresh, and every page of it faults on first use.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 28)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, threads // place.local_ranks))
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        matmul.fp32_precision = fp32_precision
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

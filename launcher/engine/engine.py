@@ -1,0 +1,124 @@
+"""One update from any number of passes on any number of ranks."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.data.batch import Batch
+from launcher.engine.backend import deepspeed
+from launcher.engine.guard import OverflowGuard
+from launcher.engine.optimizer import OptimizerState, make_optimizer
+from launcher.engine.ranks import Ranks
+from launcher.models.network import Computation, Network
+from launcher.models.weights import trainable_parameters
+from launcher.objectives.base import Loss, Objective
+from launcher.spec.job import OptimizerSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Update:
+    """Over all ranks."""
+
+    terms: dict[str, float]  # each term's mean, before the update
+    grad_norm: float  # before clipping
+    applied: bool
+
+
+class Engine:
+    """Every rank must call each method."""
+
+    def __init__(
+        self,
+        network: Network,
+        optimizer: OptimizerSpec,
+        config: dict[str, Any],
+        ranks: Ranks,
+        guard: OverflowGuard,
+        filler: Batch,
+    ) -> None:
+        """`filler` is a small batch for passes that only keep a rank in step with the others."""
+        self.network, self.ranks, self.guard, self.filler = network, ranks, guard, filler
+        self.stage: int = config["zero_optimization"]["stage"]
+        self.parameters = trainable_parameters(network.model)
+        self._optimizer = make_optimizer(optimizer, list(self.parameters.values()))
+        self._engine = deepspeed().initialize(model=network, optimizer=self._optimizer, config=deepcopy(config))[0]
+        self._unclipped_norm = math.nan
+        if self.stage == 0 and not config["gradient_clipping"]:  # DeepSpeed then takes no norm
+            self._optimizer.register_step_pre_hook(self._note_norm)
+        if guard.fp16:  # on each fp32 gradient as it arrives, so that DeepSpeed only ever sees true ones
+            for parameter in self.parameters.values():
+                parameter.register_hook(lambda gradient: gradient / guard.loss_scale)
+        network.train()
+
+    def forward(self, computation: Computation) -> Tensor:
+        return self._engine(computation)
+
+    def update(self, objective: Objective, batches: Sequence[Batch], lr: float) -> Update:
+        """Take one step. `batches` are this rank's, and may be none."""
+        work = objective.workload(batches)
+        table = self.ranks.table([work.passes, *work.counts.values()])
+        counts = dict(zip(work.counts, table[:, 1:].sum(0).tolist(), strict=True))
+        # From stage 2 on, each pass is a collective.
+        passes = int(table[:, 0].max()) if self.stage >= 2 else max(1, work.passes)
+
+        totals = {term: torch.zeros((), dtype=torch.float64, device=self.network.device) for term in counts}
+        for batch in batches:
+            for loss in objective.losses(self.forward, batch):
+                totals[loss.term] += loss.total.detach()
+                # DeepSpeed averages over ranks, and the step's loss is a sum over them.
+                self._backward(loss, self.ranks.count * self.guard.loss_scale / counts[loss.term])
+        for loss in self.filler_losses(objective, passes - work.passes):
+            self._backward(loss, 0.0)
+
+        # Stage 0 would apply a gradient that is not finite. The other stages check for themselves.
+        own_norm = self._gradient_norm() if self.stage == 0 else 0.0
+        *sums, norms = self.ranks.table([*map(float, totals.values()), own_norm]).sum(0).tolist()
+        terms = {term: total / max(1, counts[term]) for term, total in zip(counts, sums, strict=True)}
+        if not math.isfinite(norms):
+            self._engine.zero_grad()
+            return Update(terms, math.inf, applied=False)
+        self._step(lr)
+        if not self._engine.was_step_applied():
+            return Update(terms, math.inf, applied=False)
+        norm = self._engine.get_global_grad_norm()
+        return Update(terms, self._unclipped_norm if norm is None else float(norm), applied=True)
+
+    def filler_losses(self, objective: Objective, passes: int) -> Iterator[Loss]:
+        return (next(objective.losses(self.forward, self.filler)) for _ in range(passes))
+
+    def optimizer_state(self) -> OptimizerState:
+        return OptimizerState(self._engine, self._optimizer, self.ranks)
+
+    def prime(self, objective: Objective) -> None:
+        """Take a step that changes no weight, so that the optimizer has state to restore into."""
+        for loss in self.filler_losses(objective, 1):
+            self._backward(loss, 0.0)
+        self._step(lr=0.0)
+
+    def close(self) -> None:
+        """Free the gradients and the optimizer's state."""
+        self._engine.destroy()
+        self._optimizer.state.clear()
+        del self._engine, self._optimizer
+
+    def _backward(self, loss: Loss, weight: float) -> None:
+        self._engine.backward(loss.total * weight, scale_wrt_gas=False)
+
+    def _step(self, lr: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._engine.step()
+
+    def _gradient_norm(self) -> float:
+        return float(torch.nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None]))
+
+    def _note_norm(self, *_: Any) -> None:
+        self._unclipped_norm = self._gradient_norm()

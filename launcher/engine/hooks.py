@@ -1,0 +1,85 @@
+"""The hooks that every job has: stopping, logging and the progress bar."""
+
+import logging
+import time
+from datetime import timedelta
+
+from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn
+from rich.progress import Progress as Bar
+
+from launcher.engine.engine import Engine
+from launcher.engine.loop import Hook, Progress
+from launcher.reports.logs import FILE_ONLY, console
+from launcher.reports.metrics import append_metrics, rewind_metrics
+from launcher.reports.run_folder import RunFolder
+from launcher.spawn.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+PLAIN_LINE_SECONDS = 10
+
+
+class StopOnRequest(Hook):
+    name = "stop"
+
+    def __init__(self, request: StopRequest, folder: RunFolder) -> None:
+        self._request, self._folder = request, folder
+
+    def after_step(self, progress: Progress, engine: Engine) -> None:
+        reason = self._request.reason()
+        if engine.ranks.is_first and self._folder.stop_file.exists():
+            reason = f"the file {self._folder.stop_file.name}"
+            self._folder.stop_file.unlink()
+        if not engine.ranks.all(reason is None):
+            progress.stop_reason = next(filter(None, engine.ranks.gather(reason)))
+
+
+class LogMetrics(Hook):
+    name = "metrics"
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._path = folder.metrics
+
+    def before_training(self, progress: Progress, engine: Engine) -> None:
+        engine.ranks.on_first(lambda: rewind_metrics(self._path, progress.step))
+
+    def after_step(self, progress: Progress, engine: Engine) -> None:
+        shown = ("train/loss", "train/samples_seen", "perf/rank_samples_per_second", "perf/world_samples_per_second")
+        values = ", ".join(f"{name} {progress.metrics[name]:.6g}" for name in shown)
+        log.info("Step %d: %s", progress.step, values, extra=FILE_ONLY)
+        if progress.metrics["train/skipped"]:
+            log.warning("Step %d was skipped: its gradient is not finite.", progress.step)
+        if engine.ranks.is_first:
+            append_metrics(self._path, progress.metrics)
+
+
+class ShowProgress(Hook):
+    """A bar on a terminal. A batch job's output gets a plain line now and then."""
+
+    name = "bar"
+
+    def __init__(self) -> None:
+        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+        self._bar = Bar(*columns, console=console, auto_refresh=False, disable=not console.is_terminal)
+        self._task = TaskID(0)
+        self._start = (0.0, 0, 0)
+        self._last_line = 0.0
+
+    def before_training(self, progress: Progress, engine: Engine) -> None:
+        self._task = self._bar.add_task("", total=progress.schedule.steps, completed=progress.step)
+        self._bar.start()
+        self._start = (time.monotonic(), progress.step, progress.tokens_seen)
+
+    def after_step(self, progress: Progress, engine: Engine) -> None:
+        now, (started, first_step, first_tokens) = time.monotonic(), self._start
+        left = (now - started) / (progress.step - first_step) * (progress.schedule.steps - progress.step)
+        speed = (progress.tokens_seen - first_tokens) / (now - started)
+        text = f"loss {progress.metrics['train/loss']:.4f}  {speed:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
+        self._bar.update(self._task, completed=progress.step, description=text, refresh=True)
+        if self._bar.disable and (now - self._last_line >= PLAIN_LINE_SECONDS or progress.finished):
+            console.print(f"step {progress.step}/{progress.schedule.steps}  {text}")
+            self._last_line = now
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()

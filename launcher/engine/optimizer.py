@@ -1,0 +1,74 @@
+"""The optimizer, and its state by parameter, however ZeRO has cut it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from launcher.engine.backend import deepspeed, read_whole
+from launcher.engine.ranks import Ranks
+from launcher.models.weights import whole_shape
+from launcher.spec.job import OptimizerSpec
+
+WEIGHT = "weight"
+
+
+def make_optimizer(spec: OptimizerSpec, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    """The loop sets the learning rate before each step."""
+    groups = [
+        {"params": [p for p in parameters if len(whole_shape(p)) > 1], "weight_decay": spec.weight_decay},
+        {"params": [p for p in parameters if len(whole_shape(p)) <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW([g for g in groups if g["params"]], lr=0.0, betas=spec.betas, eps=spec.eps, fused=True)
+
+
+class OptimizerState:
+    """A parameter's weight and optimizer state as whole tensors. Every rank must make the same calls.
+
+    From stage 1 on, the optimizer sees flat buffers in place of parameters. Its tensors are then pieces of those
+    buffers, and its scalars (Adam's count of steps) are common to all parameters.
+    """
+
+    def __init__(self, engine: Any, optimizer: torch.optim.Optimizer, ranks: Ranks) -> None:
+        self._stage = engine.zero_optimization_stage()
+        self._optimizer = optimizer
+        self._ranks = ranks
+        self._access = deepspeed().utils
+        if self._stage in (1, 2) and optimizer.state:
+            # DeepSpeed links parameters to their state when only the first group has stepped.
+            engine.optimizer._relink_hp_params_optimizer_state()
+
+    def read(self, parameter: Tensor) -> dict[str, Tensor]:
+        if self._stage == 0:
+            return {WEIGHT: parameter.detach(), **self._optimizer.state.get(parameter, {})}
+        state = next(iter(self._optimizer.state.values()), {})
+        return {WEIGHT: read_whole(parameter)} | {
+            key: self._access.safe_get_full_optimizer_state(parameter, key) if value.ndim else value
+            for key, value in state.items()
+        }
+
+    def write(self, parameter: Any, tensors: dict[str, Tensor]) -> None:
+        """The optimizer must have taken a step, or it has no state to write to."""
+        for key, value in tensors.items():
+            if self._stage == 0:
+                (parameter.data if key == WEIGHT else self._optimizer.state[parameter][key]).copy_(value)
+            elif key != WEIGHT and value.ndim == 0:
+                for state in self._optimizer.state.values():
+                    state[key].copy_(value)
+            elif self._stage < 3:
+                self._set("full", parameter, key, value)
+            else:
+                # The setters for whole tensors fail on the last rank unless the size divides evenly.
+                size = parameter.ds_tensor.numel()
+                padded = F.pad(value.flatten(), (0, size * self._ranks.count - value.numel()))
+                self._set("local", parameter, key, padded.view(-1, size)[self._ranks.rank])
+        if self._stage > 0:  # the copy that the forward pass reads
+            with deepspeed().zero.GatheredParameters([parameter], modifier_rank=0):
+                parameter.data.copy_(tensors[WEIGHT])
+
+    def _set(self, extent: str, parameter: Tensor, key: str, value: Tensor) -> None:
+        if key == WEIGHT:
+            getattr(self._access, f"safe_set_{extent}_fp32_param")(parameter, value)
+        else:
+            getattr(self._access, f"safe_set_{extent}_optimizer_state")(parameter, value, key)

@@ -1,0 +1,60 @@
+"""What travels with the weights in an exported folder."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import TypeAdapter
+from transformers import GenerationConfig
+
+from launcher.errors import InputError
+from launcher.files import read_json, write_json
+from launcher.spec.job import ModelSpec, Precision
+from launcher.spec.methods import MethodSpec
+
+FORMAT = 1
+FILE = "zerolora.json"
+
+
+@dataclass(frozen=True)
+class Description:
+    """What zerolora needs to open an export, beyond what the stock formats hold."""
+
+    model: ModelSpec
+    model_digest: str
+    method: MethodSpec
+    precision: Precision
+    form: dict[str, Any]
+    """How a prompt is written for the trained model."""
+    stop_ids: list[int]
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        return TypeAdapter(cls).validate_python(values)
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(TypeAdapter(type(self)).dump_python(self, mode="json"))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        if not (folder / FILE).exists():
+            return None
+        values = read_json(folder / FILE)
+        if values.pop("format") > FORMAT:
+            raise InputError(f"{folder} was written by a newer zerolora. Upgrade to open it.")
+        return cls.from_json(values)
+
+    def generation_config(self, model: Any) -> Any:
+        """The model's own, with the trained stop tokens among those that end generation."""
+        config = deepcopy(getattr(model, "generation_config", None) or GenerationConfig())
+        own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        config.eos_token_id = list(dict.fromkeys(id_ for id_ in [*self.stop_ids, *own] if id_ is not None))
+        config._from_model_config = False  # or transformers derives it from config.json again
+        return config
+
+    def write(self, folder: Path, model: Any, tokenizer: Any) -> None:
+        write_json(folder / FILE, {"format": FORMAT, **self.to_json()})
+        tokenizer.save_pretrained(folder)
+        # save_pretrained would refuse the contradictory sampling settings that many published models have.
+        self.generation_config(model).to_json_file(folder / "generation_config.json")

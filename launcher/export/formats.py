@@ -1,0 +1,82 @@
+"""Which format a method's result takes, and the `export` command's choice of another."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, assert_never
+
+import torch
+from torch import Tensor, nn
+
+from launcher.data.batch import pack
+from launcher.data.example import TokenSequence
+from launcher.data.formats import restore_format
+from launcher.data.prompter import Prompter
+from launcher.engine.backend import read_whole
+from launcher.engine.ranks import Ranks
+from launcher.errors import InputError
+from launcher.export.adapter import Adapter
+from launcher.export.description import Description
+from launcher.export.loralib import write_loralib
+from launcher.export.merged import export_merged
+from launcher.export.peft import write_peft
+from launcher.export.trained import Trained, folder_source
+from launcher.export.whole_model import export_tuned
+from launcher.models.network import Network
+from launcher.models.precision import DTYPES
+from launcher.spec.job import Precision
+from launcher.spec.methods import LoraSpec
+
+ExportFormat = Literal["peft", "loralib", "merged"]
+Loader = Callable[[Path], nn.Module]
+
+
+def _adapter_result(run: Path, model: Any, tokenizer: Any, description: Description, _: Loader, ranks: Ranks) -> Path:
+    adapter = Adapter.of(model, read_whole)
+    ranks.on_first(lambda: write_peft(run / "adapter", adapter, model, tokenizer, description))
+    return run / "adapter"
+
+
+def _model_result(run: Path, model: Any, tokenizer: Any, description: Description, load: Loader, ranks: Ranks) -> Path:
+    export_tuned(run / "model", model, tokenizer, description, load, ranks)
+    return run / "model"
+
+
+RESULTS = {"lora": _adapter_result, "full": _model_result}
+"""By method: writes the result into a run folder, and may free the model. Every rank must make the call."""
+
+
+def export(trained: Trained, format_: ExportFormat, to: Path, precision: Precision | None = None) -> None:
+    """`precision` is that of a merged model's weights. By default, the one that the base is stored in."""
+    if to.exists() and (to.is_file() or format_ == "loralib" or any(to.iterdir())):
+        raise InputError(
+            f"--to: {to} exists already. Remove it, or name a new {'file' if format_ == 'loralib' else 'folder'}."
+        )
+    description, method = trained.description, trained.description.method
+    if format_ != "merged" and not isinstance(method, LoraSpec):
+        raise InputError(f'--format {format_} is for LoRA, and this run\'s method is "{method.type}". Use merged.')
+    source = trained.source()
+    model, tokenizer = trained.load(source, None), source.tokenizer
+    match format_:
+        case "peft":
+            write_peft(to, Adapter.of(model, Tensor.detach), model, tokenizer, description)
+        case "loralib":
+            assert isinstance(method, LoraSpec)
+            write_loralib(to, Adapter.of(model, Tensor.detach), model, method)
+        case "merged":
+            prompter = Prompter(tokenizer)
+            text = restore_format(description.form, prompter).text("What is two and two?", "Two and two are four.")
+            sample = pack([TokenSequence.of([], prompter.prompt_ids([text])[0] + prompter.answer_ids([text])[0])])
+            frozen = (parameter.dtype for parameter in model.parameters() if not parameter.requires_grad)
+            dtype = DTYPES[precision] if precision else next(frozen, model.dtype)
+            network = Network(model, dtype, torch.device("cpu"))
+            export_merged(
+                to,
+                network,
+                tokenizer,
+                description,
+                lambda at: folder_source(at, description.model).load(None),
+                sample,
+                dtype,
+            )
+        case _:
+            assert_never(format_)

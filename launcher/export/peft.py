@@ -1,0 +1,150 @@
+"""The PEFT folder."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from launcher.errors import InputError
+from launcher.export.adapter import ROWS, Adapter
+from launcher.export.description import Description
+from launcher.files import drafting, write_json
+from launcher.methods.lora import saved_modules
+from launcher.methods.lora_layer import lora_layers
+from launcher.methods.targets import leaf, matches
+from launcher.methods.token_rows import modules_with_rows
+from launcher.spec.methods import LoraSpec
+from launcher.spec.settings import read_settings
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PREFIX = "base_model.model."
+SUFFIXES = {".lora_A": ".lora_A.weight", ".lora_B": ".lora_B.weight", ROWS: ".token_adapter.trainable_tokens_delta"}
+# Each of these changes what the stored matrices mean, or the base that they belong to.
+VARIANTS = ("use_dora", "alora_invocation_tokens", "layer_replication", "use_qalora", "target_parameters", "lora_bias")
+CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def write_peft(folder: Path, adapter: Adapter, model: nn.Module, tokenizer: Any, description: Description) -> None:
+    tensors = dict(adapter.tensors)
+    for name, layer in lora_layers(model).items():
+        tensors[f"{name}.lora_B"] = layer.spread(tensors[f"{name}.lora_B"])
+    rows = list(modules_with_rows(model).items())
+    if len(rows) == 2 and rows[0][1].token_rows is rows[1][1].token_rows:
+        del tensors[rows.pop()[0] + ROWS]  # PEFT ties the head's rows to the embedding's by itself
+
+    config = _config(model, description) | {
+        "trainable_token_indices": {name: adapter.token_ids for name, _ in rows} or None
+    }
+    with drafting(folder) as draft:
+        draft.mkdir()
+        save_file({_peft_key(name): tensor for name, tensor in tensors.items()}, draft / WEIGHTS, {"format": "pt"})
+        write_json(draft / CONFIG, config)
+        description.write(draft, model, tokenizer)
+        adapter.check_reloaded(read_peft(draft), model)
+
+
+def read_peft(folder: Path) -> Adapter:
+    if not (folder / CONFIG).exists():
+        raise InputError(f"{folder} is not a PEFT folder: it has no {CONFIG}.")
+    config = read_settings(folder / CONFIG)
+    unsupported = [key for key in VARIANTS if config.get(key)]
+    unsupported += ["peft_type"] * (config.get("peft_type") != "LORA")
+    unsupported += ["init_lora_weights"] * str(config.get("init_lora_weights")).startswith(CHANGES_BASE)
+    if unsupported:
+        key = unsupported[0]
+        raise InputError(f"{folder / CONFIG}: {key} is {config.get(key)!r}, and only plain LoRA can be continued.")
+    tensors = {_our_key(key): tensor for key, tensor in _read_weights(folder).items()}
+
+    def scale(layer: str = "") -> float:
+        def setting(key: str, patterns: str) -> float:
+            found = (value for pattern, value in (config.get(patterns) or {}).items() if matches(layer, pattern))
+            return float(next(found, config.get(key, 8)))
+
+        r = setting("r", "rank_pattern")
+        return setting("lora_alpha", "alpha_pattern") / (math.sqrt(r) if config.get("use_rslora") else r)
+
+    layers = [key.removesuffix(".lora_A") for key in tensors if key.endswith(".lora_A")]
+    if description := Description.read(folder):
+        settings = description.method.model_dump(exclude={"dropout", "init_from"})
+    else:
+        chosen = config.get("layers_to_transform")
+        settings = {
+            "r": config.get("r", 8),
+            "alpha": scale() * config.get("r", 8),
+            "targets": layers if config.get("exclude_modules") else config.get("target_modules"),
+            "layers": None if chosen == [] else chosen,
+            "modules_to_save": config.get("modules_to_save") or [],
+        }
+    ids = config.get("trainable_token_indices") or []
+    id_lists = list(ids.values()) if isinstance(ids, dict) else [ids]
+    if any(other != id_lists[0] for other in id_lists):
+        raise InputError(f"{folder / CONFIG}: trainable_token_indices must be the same for the embedding and the head.")
+    return Adapter(str(folder), tensors, settings, {layer: scale(layer) for layer in layers}, id_lists[0])
+
+
+def _read_weights(folder: Path) -> dict[str, Tensor]:
+    if not (folder / WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
+        return read_torch_file(folder / "adapter_model.bin")
+    try:
+        return load_file(folder / WEIGHTS)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{folder / WEIGHTS} cannot be read: {error}.") from None
+
+
+def read_torch_file(path: Path) -> dict[str, Tensor]:
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:  # the unpickler fails in many ways, and its message advises turning its safety off
+        tensors = None
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise InputError(f"{path} is not a file of named tensors, as torch.save writes them. Check the path.")
+    return tensors
+
+
+def _config(model: nn.Module, description: Description) -> dict[str, Any]:
+    """A fused layer with a pair for each part is one pair of a higher rank to PEFT, at the same scale."""
+    spec = description.method
+    assert isinstance(spec, LoraSpec)
+    layers = lora_layers(model)
+    pairs = min(layer.pairs for layer in layers.values())
+    wider = {re.escape(name): layer.pairs for name, layer in layers.items() if layer.pairs != pairs}
+    # Servers expect short names, which serve unless they would match further modules.
+    short = {leaf(name) for name in layers}
+    exact = {name for name, _ in model.named_modules() if leaf(name) in short} == layers.keys()
+
+    def alpha(count: int) -> float:
+        return int(spec.alpha * count) if float(spec.alpha).is_integer() else spec.alpha * count
+
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": description.model.name,
+        "revision": description.model.revision,
+        "inference_mode": True,
+        "r": spec.r * pairs,
+        "lora_alpha": alpha(pairs),
+        "lora_dropout": spec.dropout,
+        "rank_pattern": {name: spec.r * count for name, count in wider.items()},
+        "alpha_pattern": {name: alpha(count) for name, count in wider.items()},
+        "target_modules": sorted(short) if exact else list(layers),
+        "fan_in_fan_out": any(layer.fan_in_fan_out for layer in layers.values()),
+        "bias": "none",
+        "modules_to_save": list(saved_modules(spec, model)) or None,
+    }
+
+
+def _peft_key(name: str) -> str:
+    ours = next((suffix for suffix in SUFFIXES if name.endswith(suffix)), "")
+    return PREFIX + name.removesuffix(ours) + SUFFIXES.get(ours, "")
+
+
+def _our_key(key: str) -> str:
+    if not key.startswith(PREFIX):
+        return f"{key} (without the prefix {PREFIX})"
+    name = key.removeprefix(PREFIX)
+    return next((name.removesuffix(theirs) + ours for ours, theirs in SUFFIXES.items() if name.endswith(theirs)), name)

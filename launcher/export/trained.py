@@ -1,0 +1,124 @@
+"""Opening what a run has trained, in one process: its result, or a checkpoint."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from launcher.engine.checkpoint import MANIFEST, Checkpoint, newest_whole
+from launcher.engine.ranks import Ranks
+from launcher.errors import InputError
+from launcher.export.description import Description
+from launcher.export.peft import CONFIG, read_peft
+from launcher.methods import make_method
+from launcher.methods.base import Setup
+from launcher.models.families import family_of
+from launcher.models.source import ModelSource
+from launcher.models.weights import grow_vocabulary, trainable_parameters
+from launcher.reports.run_folder import RunFolder
+from launcher.spec import load_spec
+from launcher.spec.job import ModelSpec
+from launcher.state import State, Stateful
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Blueprint(Stateful):
+    """What it takes to rebuild the trained model from a checkpoint's weights."""
+
+    name = "blueprint"
+
+    description: Description
+    untrained_ids: list[int] | None = None
+    """The tokens whose rows are trained. Found once, so that a resumed run trains the same ones."""
+
+    def state(self) -> State:
+        return State({"description": self.description.to_json(), "untrained_ids": self.untrained_ids})
+
+    def restore(self, state: State) -> None:
+        self.untrained_ids = state.values["untrained_ids"]
+
+
+def folder_source(folder: Path, like: ModelSpec) -> ModelSource:
+    """An exported whole model."""
+    return ModelSource(ModelSpec(name=str(folder), trust_remote_code=like.trust_remote_code))
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: Path
+    description: Description
+    checkpoint: Checkpoint | None = None
+
+    @classmethod
+    def find(cls, path: Path, overrides: Sequence[str] = ()) -> Self:
+        """`path` is a run folder, a checkpoint or an exported folder. A run without a result gives its checkpoint.
+
+        Of the spec, `overrides` can change where the base model is now, and the precision on a GPU.
+        """
+        found = cls._find(path)
+        if not overrides:
+            return found
+        stored = found.description.to_json()
+        fields = {"model": stored["model"], "method": stored["method"], "train": {"precision": stored["precision"]}}
+        spec = load_spec(fields | {"data": {"train": "."}, "output_dir": "."}, overrides)
+        if spec.method.model_dump() != found.description.method.model_dump():
+            raise InputError("--set cannot change the method of a model that has been trained.")
+        precision = found.description.precision if spec.train.precision == "auto" else spec.train.precision
+        return replace(found, description=replace(found.description, model=spec.model, precision=precision))
+
+    @classmethod
+    def _find(cls, path: Path) -> Self:
+        run = RunFolder(path)
+        folder = (run.is_run and run.result()) or run.path
+        if description := Description.read(folder):
+            return cls(folder, description)
+        folders = [folder] if (folder / MANIFEST).exists() else run.checkpoint_folders()
+        if not (checkpoint := newest_whole(folders, Ranks())) or not (state := checkpoint.part(Blueprint.name)):
+            raise InputError(f"{run.path} is not a run with a result or a checkpoint, nor a folder that one exported.")
+        if checkpoint.folder != folder:
+            log.warning("The run has no result yet, so this is %s.", checkpoint.folder)
+        return cls(checkpoint.folder, Description.from_json(state.values["description"]), checkpoint)
+
+    @property
+    def _is_whole_model(self) -> bool:
+        return not self.checkpoint and not (self.folder / CONFIG).exists()
+
+    def source(self) -> ModelSource:
+        """The model that the trained weights go into, with the tokenizer that was trained."""
+        if self._is_whole_model:
+            return folder_source(self.folder, self.description.model)
+        source = ModelSource(self.description.model, None if self.checkpoint else self.folder)
+        if source.digest != self.description.model_digest:
+            raise InputError(f"The files of {source.spec.name} have changed since {self.folder} was trained on them.")
+        return source
+
+    def load(self, source: ModelSource, dtype: torch.dtype | None) -> Any:
+        """The trained model, on the CPU. `dtype` is the frozen base's; None keeps the stored one."""
+        description = self.description
+        if self._is_whole_model:
+            return source.load(dtype)
+        method = make_method(description.method)
+        model = source.load(method.base_dtype(dtype))
+        family = family_of(model)
+        grow_vocabulary(family, source.vocabulary, Tensor.detach)
+        if self.checkpoint:
+            state = self.checkpoint.part(Blueprint.name)
+            method.apply(
+                family, Setup(untrained_tokens=source.token_names(state.values["untrained_ids"] if state else []))
+            )
+            parameters = trainable_parameters(model)
+            self.checkpoint.check_parameters(list(parameters))
+            for name, parameter in parameters.items():
+                parameter.data.copy_(self.checkpoint.weight(name))
+        else:
+            adapter = read_peft(self.folder)
+            method.apply(family, Setup(untrained_tokens=source.token_names(adapter.token_ids)))
+            adapter.load_into(model)
+        model.generation_config = description.generation_config(model)
+        return model.eval()

@@ -1,0 +1,14 @@
+"""Full tuning."""
+
+import torch
+
+from launcher.methods.base import Method, Setup
+from launcher.models.families import Family
+
+
+class Full(Method):
+    def base_dtype(self, compute: torch.dtype | None) -> torch.dtype | None:
+        return torch.float32
+
+    def apply(self, family: Family, setup: Setup) -> None:
+        family.model.requires_grad_(True)

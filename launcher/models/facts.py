@@ -1,0 +1,34 @@
+"""What the planner needs to know of a model."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from launcher.models.families import Family, linear_sizes
+from launcher.models.weights import count_parameters, whole_shape
+from launcher.plan.facts import ModelFacts
+
+
+def model_facts(family: Family, longest: int) -> ModelFacts:
+    """The method must have been applied. `longest` is the longest example's length."""
+    model, layers = family.model, family.layers
+    embedding: Any = family.embedding
+    vocabulary, width = whole_shape(embedding.weight)
+    outputs = sum(linear_sizes(module)[1] for module in layers.modules() if isinstance(module, nn.Linear | Conv1D))
+    # Experts stored as one tensor, [experts, outputs, inputs], run for the few tokens that choose them.
+    chosen = getattr(family.config, "num_experts_per_tok", None) or 0
+    outputs += sum(chosen * whole_shape(p)[1] for p in layers.parameters() if len(whole_shape(p)) == 3)
+    facts = ModelFacts(
+        total_parameters=count_parameters(model),
+        trainable_parameters=count_parameters(model, trainable_only=True),
+        largest_module_parameters=max(whole_shape(parameter).numel() for parameter in model.parameters()),
+        layers=len(layers),
+        width=width,
+        layer_outputs=outputs // max(1, len(layers)),
+        vocabulary=vocabulary,
+        skips_modules=family.skips_modules,
+    )
+    limit = family.packing_limit(longest)
+    return replace(facts, packing=limit[0], packing_reason=limit[1]) if limit else facts

@@ -1,0 +1,85 @@
+"""The module that the engine runs: a model, a path through it, and a precision."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.distributed._composable import checkpoint
+from transformers import PreTrainedModel
+
+from launcher.data.batch import Batch
+from launcher.models.families import family_of
+from launcher.models.paths import Path, SinglePath
+from launcher.models.precision import Float32Arithmetic
+
+Computation = Callable[["Network"], Tensor]
+Forward = Callable[[Computation], Tensor]
+"""Runs a computation as one forward pass. Sharded weights exist only inside it."""
+
+
+class AdapterDropout(nn.Dropout):
+    """A method's own dropout. It is on in training even while the base model's is off."""
+
+
+class Network(nn.Module):
+    def __init__(
+        self, model: PreTrainedModel, dtype: torch.dtype, device: torch.device, *, dropout: bool = False
+    ) -> None:
+        super().__init__()
+        self.model: PreTrainedModel = model
+        self.family = family_of(model)
+        self.dtype = dtype
+        self.device = device
+        self.path: Path = SinglePath(self.family)
+        self._base_dropout = dropout
+        self._own_attention = model.config._attn_implementation
+        self.eval()
+
+    def forward(self, computation: Computation) -> Tensor:
+        # No cache of cast weights: it would keep gathered ones alive.
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
+            return computation(self)
+
+    def loss(self, batch: Batch) -> Tensor:
+        """Cross-entropy summed over the batch's targets."""
+        return self.path.loss(batch.to(self.device), self.dtype)
+
+    def logits(self, batch: Batch) -> Tensor:
+        """`[targets, vocabulary]`"""
+        return self.path.logits(batch.to(self.device))
+
+    def exact_logits(self, batch: Batch) -> Tensor:
+        """As `logits`, but computed in fp32 whatever the precision."""
+        with torch.autocast(self.device.type, enabled=False), Float32Arithmetic():
+            return self.logits(batch)
+
+    def take(self, path: Path) -> None:
+        self.path = path
+        attention = path.attention() or self._own_attention
+        if attention != self.model.config._attn_implementation:
+            self.model.set_attn_implementation(attention)
+
+    def recompute(self, layers: int) -> None:
+        """Drop the activations of the first layers, and compute them again in the backward pass."""
+        # The switch in transformers works only in training mode, which would turn dropout on as well.
+        for layer in self.family.layers[:layers]:
+            checkpoint(layer)
+
+    def train(self, mode: bool = True) -> "Network":
+        self.training = mode
+        self.model.train(mode and self._base_dropout)
+        for module in self.model.modules():
+            if isinstance(module, AdapterDropout):
+                module.train(mode)
+        return self
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        was_training = self.training
+        self.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.train(was_training)

@@ -1,0 +1,98 @@
+"""Paths: the ways to run a micro-batch through a model. All give the stock model's result."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from launcher.data.batch import Batch
+from launcher.data.example import TokenSequence
+from launcher.models import tree_backend
+from launcher.models.families import Family
+from launcher.ops.loss import cross_entropy_sum
+from launcher.spec.job import Packing
+
+
+class Path(ABC):
+    name: ClassVar[str]
+    packing: ClassVar[Packing]
+
+    def __init__(self, family: Family) -> None:
+        self.family = family
+
+    def attention(self) -> str | None:
+        """The attention backend that the model must be set to. None for its own."""
+        return None
+
+    @abstractmethod
+    def logits(self, batch: Batch) -> Tensor:
+        """`[targets, vocabulary]`"""
+
+    def loss(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+        """Cross-entropy summed over the targets, in fp32."""
+        return F.cross_entropy(self.logits(batch).float(), batch.target_labels, reduction="sum")
+
+
+class PaddedPath(Path):
+    """The stock forward pass. Padding goes on the right, where a causal model needs no mask for it."""
+
+    name = "padded"
+    packing: ClassVar[Packing] = "padded"
+
+    def logits(self, batch: Batch) -> Tensor:
+        return self._stock_logits(batch.sequences, batch.tokens.device)
+
+    def _stock_logits(self, sequences: tuple[TokenSequence, ...], device: torch.device) -> Tensor:
+        ids = np.empty((len(sequences), max(map(len, sequences))), dtype=np.int64)
+        supervised = np.zeros(ids.shape, dtype=np.bool_)
+        for row, sequence in enumerate(sequences):
+            ids[row] = np.pad(sequence.ids, (0, ids.shape[1] - len(sequence)), mode="edge")
+            supervised[row, : len(sequence)] = sequence.supervised
+        rows, places = (torch.from_numpy(index).to(device) for index in np.nonzero(supervised))
+        return self.family.model(input_ids=torch.from_numpy(ids).to(device), use_cache=False).logits[rows, places - 1]
+
+
+class SinglePath(PaddedPath):
+    """The stock forward pass on each sequence alone, which is right by definition."""
+
+    name = "single"
+    packing: ClassVar[Packing] = "single"
+
+    def logits(self, batch: Batch) -> Tensor:
+        return torch.cat([self._stock_logits((sequence,), batch.tokens.device) for sequence in batch.sequences])
+
+
+class PackedPath(Path):
+    """The stock modules on a prefix tree, with logits for supervised positions only."""
+
+    name = "packed"
+    packing: ClassVar[Packing] = "packed"
+
+    def attention(self) -> str | None:
+        return tree_backend.NAME
+
+    def hidden(self, batch: Batch) -> Tensor:
+        """The head's input, `[targets, width]`."""
+        output = self.family.model.base_model(
+            input_ids=batch.tokens[None],
+            position_ids=batch.positions[None],
+            # With no mask, transformers would guess at sequence boundaries from the positions.
+            attention_mask=torch.ones_like(batch.tokens[None], dtype=torch.bool),
+            use_cache=False,
+            prefix_tree=batch.tree,
+        )
+        return output[0][0][batch.target_slots]
+
+    def logits(self, batch: Batch) -> Tensor:
+        return self.family.logit_transform(self.family.head(self.hidden(batch)).float())
+
+    def loss(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+        head = self.family.head
+        if type(head) is not nn.Linear and not hasattr(head, "low_rank"):
+            return super().loss(batch, dtype)
+        hidden = self.hidden(batch)
+        products = [(hidden, head.weight), *([head.low_rank(hidden)] if hasattr(head, "low_rank") else [])]
+        return cross_entropy_sum(products, head.bias, batch.target_labels, self.family.logit_transform, dtype)

@@ -1,0 +1,45 @@
+"""The precision that a model computes in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from launcher.spec.job import Precision
+
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Element-wise operations promote by themselves. These would refuse mixed inputs, or hand on half precision.
+_WITH_WEIGHTS = {"linear", "addmm", "matmul", "__matmul__", "mm", "bmm", "baddbmm", "einsum", "conv1d"}
+_WITH_WEIGHTS |= {"layer_norm", "rms_norm", "group_norm", "grouped_mm", "_grouped_mm"}
+
+
+class Float32Arithmetic(TorchFunctionMode):
+    """Compute in fp32 with weights of any precision, one weight at a time.
+
+    Comparisons made under it are not blurred by rounding, and need no second copy of the model.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _WITH_WEIGHTS:
+            return func(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
+        result = func(*args, **kwargs)
+        return _widened(result) if name == "embedding" else result
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def relative_error(logits: Tensor, expected: Tensor) -> float:
+    """The worst row's distance, over that row's spread. Both are `[targets, vocabulary]`; NaN gives infinity."""
+
+    def centred(rows: Tensor) -> Tensor:
+        return rows.float() - rows.float().mean(-1, keepdim=True)
+
+    spread = centred(expected).norm(dim=-1).clamp(min=1e-12)
+    return float((centred(logits - expected).norm(dim=-1) / spread).nan_to_num(nan=torch.inf).max())

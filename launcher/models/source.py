@@ -1,0 +1,155 @@
+"""Where a model comes from: its config, tokenizer and weights."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+
+from launcher.errors import InputError, listing
+from launcher.files import file_digest, json_digest
+from launcher.spec.job import ModelSpec
+
+log = logging.getLogger(__name__)
+transformers.logging.disable_progress_bar()
+
+
+class ModelSource:
+    """Everything but `load` works without the weights."""
+
+    def __init__(self, spec: ModelSpec, tokenizer_folder: Path | None = None) -> None:
+        """`tokenizer_folder` is an export, whose tokenizer has the spec's template and tokens already."""
+        self.folder = Path(spec.name) if Path(spec.name).is_dir() else None
+        # With the commit pinned, every rank gets the same files, and cached ones need no request.
+        self.spec = spec if self.folder else spec.model_copy(update={"revision": _hub_commit(spec)})
+        self._options = {"revision": self.spec.revision, "trust_remote_code": spec.trust_remote_code}
+        if self.folder:
+            _check_folder(self.folder)
+        with self._explained("its config"):
+            self.config = AutoConfig.from_pretrained(spec.name, **self._options)
+        with self._explained("its tokenizer"):
+            self.tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder or spec.name, **self._options)
+        if self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids) + 1:
+            raise InputError(f"model.name: {spec.name} has no tokenizer files. Save its tokenizer beside it.")
+        self.added_ids: list[int] = []
+        if not tokenizer_folder:
+            self._adapt_tokenizer()
+
+    @property
+    def vocabulary(self) -> int:
+        """Rows of the embedding, once it has grown to hold every token."""
+        config = self.config.get_text_config()
+        return int(max(getattr(config, "padded_vocab_size", None) or config.vocab_size, len(self.tokenizer)))
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes whenever the model's weights or config do."""
+        if not self.folder:
+            return str(self.spec.revision)
+        return json_digest(
+            {path.name: file_digest(path) for path in [self.folder / "config.json", *_weights(self.folder)]}
+        )
+
+    def token_names(self, ids: Iterable[int]) -> dict[int, str]:
+        return {id_: self.tokenizer.convert_ids_to_tokens(id_) or str(id_) for id_ in ids}
+
+    def skeleton(self) -> PreTrainedModel:
+        """The model's structure, with no memory behind its weights."""
+        with self._explained("a causal language model from it"), torch.device("meta"):
+            return AutoModelForCausalLM.from_config(
+                deepcopy(self.config),
+                trust_remote_code=self.spec.trust_remote_code,
+                **({"code_revision": self.spec.revision} if self.spec.trust_remote_code else {}),
+            )
+
+    def load(self, dtype: torch.dtype | None) -> PreTrainedModel:
+        """`None` keeps the precision that the weights are stored in."""
+        # SDPA silently leaves out the cap on attention scores.
+        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        with self._explained("its weights"):
+            model, found = AutoModelForCausalLM.from_pretrained(
+                self.spec.name,
+                dtype=dtype or "auto",
+                output_loading_info=True,
+                attn_implementation="eager" if capped else None,
+                **self._options,
+            )
+        if missing := found["missing_keys"]:
+            raise InputError(
+                f"model.name: {self.spec.name} has no weights for {listing(sorted(missing))}, so they would be random. "
+                "Name a whole causal language model."
+            )
+        return model
+
+    def _adapt_tokenizer(self) -> None:
+        self.tokenizer.add_tokens(self.spec.new_tokens, special_tokens=True)
+        self.added_ids = self.tokenizer.convert_tokens_to_ids(self.spec.new_tokens)
+        if self.spec.chat_template:
+            try:
+                self.tokenizer.chat_template = Path(self.spec.chat_template).read_text(encoding="utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise InputError(f"model.chat_template: {error}. Name a Jinja file saved as UTF-8.") from None
+
+    @contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
+            if "trust_remote_code" in str(error):
+                cause = "it needs the Python code that comes with it. Read that, then set model.trust_remote_code"
+            else:
+                cause = _hub_problem(error) or str(error).strip().splitlines()[0].rstrip(".")
+            raise InputError(f"model.name: {self.spec.name}: cannot load {what}: {cause}.") from None
+
+
+def context_of(config: Any) -> int | None:
+    """The most tokens that the model was made for, if it states a limit."""
+    names = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length")
+    return next((value for name in names if (value := getattr(config.get_text_config(), name, None))), None)
+
+
+def _weights(folder: Path) -> list[Path]:
+    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+
+
+def _check_folder(folder: Path) -> None:
+    if (folder / "adapter_config.json").exists():
+        raise InputError(f"model.name: {folder} holds an adapter. Name its base, and the adapter in method.init_from.")
+    if not (folder / "config.json").exists() or not _weights(folder):
+        raise InputError(f"model.name: {folder} is not a model folder: it needs config.json and model.safetensors.")
+
+
+def _hub_problem(error: BaseException | None) -> str | None:
+    while error:
+        if isinstance(error, GatedRepoError):
+            return "the model is gated. Accept its terms on huggingface.co, then run `hf auth login` or set HF_TOKEN"
+        if isinstance(error, RevisionNotFoundError):
+            return "model.revision is not one of its branches, tags or commits"
+        error = error.__cause__
+    return None
+
+
+def _hub_commit(spec: ModelSpec) -> str:
+    try:
+        config: Any = hf_hub_download(spec.name, "config.json", revision=spec.revision)
+    except HFValidationError:
+        raise InputError(
+            f"model.name: {spec.name} is neither a folder nor a name on the hub. Check the path."
+        ) from None
+    except OSError as error:
+        log.debug("The hub said: %s", error)
+        cause = _hub_problem(error) or (
+            "there is no such folder, and the hub does not give out a model of that name. Check the spelling and the "
+            "connection; a private or gated model also needs `hf auth login` or HF_TOKEN"
+        )
+        raise InputError(f"model.name: {spec.name}: {cause}.") from None
+    return Path(config).parent.name

@@ -1,0 +1,59 @@
+"""Prefix-tree attention as a backend in the public registries of transformers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from launcher.ops.attention import AttentionOptions, tree_attention
+from launcher.ops.tree import Tree
+
+NAME = "prefix_tree"
+# Tensors that models hand to every backend, and that change nothing about attention.
+_HARMLESS = {"position_ids", "cache_position"}
+
+
+@dataclass(frozen=True)
+class _Pattern:
+    """Stands in for a layer's mask. Some models state their window nowhere else."""
+
+    window: int | None
+    causal: bool
+
+
+def _describe_mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _Pattern:
+    query = (local_size or 1) + 1
+    keys, zero = torch.tensor([1, 2, query, query + 1]), torch.tensor(0)
+    seen = mask_function(zero, zero, torch.tensor(query), keys).tolist()
+    return _Pattern(local_size, causal=seen == [local_size is None, True, True, False])
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *,
+    prefix_tree: Tree,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes `[1, heads, slots, dim]` and returns `[1, slots, heads, dim]`. Refuses what it would get wrong."""
+    if not isinstance(attention_mask, _Pattern) or not attention_mask.causal:
+        raise NotImplementedError("its attention mask is not a causal one")
+    if unknown := [name for name, item in others.items() if isinstance(item, Tensor) and name not in _HARMLESS]:
+        raise NotImplementedError(f"its attention takes {', '.join(unknown)}")
+    options = AttentionOptions(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
+    # Under autocast, rotary positions and norms leave queries and keys in fp32.
+    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    return tree_attention(query, key, value, prefix_tree, options)[None], None
+
+
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, _describe_mask)

@@ -1,0 +1,39 @@
+"""The Objective seam."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from launcher.data.batch import Batch
+from launcher.models.network import Forward
+from launcher.state import Stateful
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A term's sum over one pass. The step's loss is the sum of each term's mean."""
+
+    term: str
+    total: Tensor
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One rank's share of a step."""
+
+    counts: dict[str, int]
+    """What each term is averaged over: tokens, pairs or examples. Every rank names the same terms."""
+    passes: int
+
+
+class Objective(Stateful, ABC):
+    name = "objective"
+
+    @abstractmethod
+    def workload(self, batches: Sequence[Batch]) -> Workload: ...
+
+    @abstractmethod
+    def losses(self, forward: Forward, batch: Batch) -> Iterator[Loss]:
+        """One loss for each pass. Each is back-propagated before the next is asked for."""

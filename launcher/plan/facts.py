@@ -1,0 +1,42 @@
+"""What the planner needs to know. None of it takes loading a weight."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from launcher.spec.job import Packing, Precision
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    total_parameters: int
+    trainable_parameters: int
+    largest_module_parameters: int
+    layers: int
+    width: int
+    layer_outputs: int
+    """Values that one layer's linear modules produce for one token."""
+    vocabulary: int
+    packing: Packing = "packed"
+    """The best packing that the architecture allows."""
+    packing_reason: str = "no padding, and common prefixes are computed once"
+    skips_modules: bool = False
+    """Which modules run depends on the tokens, as with experts that are separate modules."""
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    examples: int
+    tokens: int
+    supervised_tokens: int
+    longest: int
+    shared: float
+    """The share of a step's tokens that common prefixes save."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Literal["cpu", "cuda"]
+    ranks: int
+    memory_bytes: int
+    """For one rank."""
+    fastest_precision: Precision

@@ -1,0 +1,165 @@
+"""Resolving every `auto` in a spec, with the reason for each choice."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, get_args
+
+from launcher.errors import InputError
+from launcher.plan.facts import DataFacts, Hardware, ModelFacts
+from launcher.plan.memory import Layout, Memory, estimate_memory
+from launcher.plan.schedule import Schedule
+from launcher.plan.user_config import UserConfig
+from launcher.plan.zero import render_zero_config
+from launcher.spec import JobSpec
+from launcher.spec.job import Offload, Packing, Precision, Stage, ZeroSpec
+
+USABLE_MEMORY = 0.9
+# A CPU is fastest while a pass stays in its caches, and a GPU once the products hide the kernel launches.
+FAST_PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
+SMALLEST_PASS_TOKENS = {"cpu": 256, "cuda": 2048}
+FROM_SPEC = "set in the spec"
+SHARDINGS: list[tuple[Stage, Offload]] = [
+    (0, "none"),
+    (1, "none"),
+    (2, "none"),
+    (3, "none"),
+    (2, "optimizer"),
+    (1, "optimizer"),
+    (3, "optimizer"),
+    (3, "all"),
+]
+
+
+@dataclass(frozen=True)
+class Plan:
+    hardware: Hardware
+    model: ModelFacts
+    data: DataFacts
+    schedule: Schedule
+    precision: Precision
+    packing: Packing
+    layout: Layout
+    memory: Memory
+    zero_config: dict[str, Any]
+    reasons: dict[str, str]
+
+    @property
+    def fits(self) -> bool:
+        return _fits(self.memory, self.hardware)
+
+    def headline(self) -> str:
+        return (
+            f"{self.schedule.steps:,} steps over {self.data.examples:,} examples, {self.packing}, in {self.precision} "
+            f"on {self.hardware.ranks} x {self.hardware.device} at ZeRO stage {self.layout.stage}. Training "
+            f"{self.model.trainable_parameters:,} of {self.model.total_parameters:,} parameters."
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """The plan as JSON."""
+        return {
+            "device": self.hardware.device,
+            "ranks": self.hardware.ranks,
+            "precision": self.precision,
+            "packing": self.packing,
+            **asdict(self.layout),
+            "steps": self.schedule.steps,
+            "warmup_steps": self.schedule.warmup_steps,
+            **asdict(self.data),
+            "trainable_parameters": self.model.trainable_parameters,
+            "total_parameters": self.model.total_parameters,
+            "memory_per_rank": asdict(self.memory)
+            | {"total_bytes": self.memory.total_bytes, "available_bytes": self.hardware.memory_bytes},
+            "fits": self.fits,
+            "reasons": self.reasons,
+            "zero_config": self.zero_config,
+        }
+
+
+def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardware) -> Plan:
+    user = UserConfig.read(spec.zero.config)
+    zero = user.layout(spec.zero)
+    reasons: dict[str, str] = {}
+
+    precision = user.precision(spec.train.precision, hardware.fastest_precision)
+    reasons["precision"] = "the fastest on this device" if precision == "auto" else FROM_SPEC
+    if precision == "auto":
+        precision = hardware.fastest_precision
+    packing, reasons["packing"] = _packing(spec, model)
+
+    step_tokens = math.ceil(spec.train.batch_size / hardware.ranks) * data.longest
+    for layout in _layouts(spec, zero, model, data, hardware):
+        pass_tokens = min(max(layout.micro_batch_tokens, data.longest), step_tokens)
+        memory = estimate_memory(model, hardware, precision, packing, layout, pass_tokens)
+        if _fits(memory, hardware):
+            break
+
+    fitted = _fits(memory, hardware)
+    for name, setting, reason in [
+        ("stage", zero.stage, "the lowest that fits"),
+        ("offload", zero.offload, "the least that fits"),
+        ("micro_batch_tokens", spec.train.micro_batch_tokens, "the fastest that fits"),
+        ("recompute_layers", spec.train.recompute_layers, "as few as fit"),
+    ]:
+        reasons[name] = FROM_SPEC if setting != "auto" else reason if fitted else "the leanest, as nothing fits"
+    config = user.merged_into(render_zero_config(spec, layout, model, hardware), spec, hardware.ranks)
+    return Plan(
+        hardware, model, data, Schedule.of(spec, data.examples), precision, packing, layout, memory, config, reasons
+    )
+
+
+def _fits(memory: Memory, hardware: Hardware) -> bool:
+    return memory.total_bytes <= USABLE_MEMORY * hardware.memory_bytes
+
+
+def _packing(spec: JobSpec, model: ModelFacts) -> tuple[Packing, str]:
+    wanted, best_first = spec.train.packing, get_args(Packing)
+    if wanted == "auto":
+        return model.packing, model.packing_reason
+    if best_first.index(wanted) < best_first.index(model.packing):
+        raise InputError(f'train.packing is "{wanted}", but {model.packing_reason}. Set it to "auto".')
+    return wanted, FROM_SPEC
+
+
+def _shardings(zero: ZeroSpec, model: ModelFacts, hardware: Hardware) -> list[tuple[Stage, Offload]]:
+    allowed = [(s, o) for s, o in SHARDINGS if zero.stage in ("auto", s) and zero.offload in ("auto", o)]
+    if hardware.device == "cpu" and zero.offload == "auto":
+        allowed = [(stage, offload) for stage, offload in allowed if offload == "none"]
+    if hardware.ranks == 1 and zero.stage == "auto":  # there is no one to share with
+        allowed = [(stage, offload) for stage, offload in allowed if stage == 0 or offload != "none"] or allowed
+    if model.skips_modules and hardware.ranks > 1:
+        allowed = [(stage, offload) for stage, offload in allowed if stage < 2]
+        if not allowed:
+            raise InputError(
+                "zero.stage: this model runs each expert only when it gets a token, so ranks would wait for each "
+                "other forever at stages 2 and 3. Use stage 0 or 1."
+            )
+    return allowed
+
+
+def _pass_sizes(spec: JobSpec, data: DataFacts, hardware: Hardware) -> list[int]:
+    """Token budgets to try, fastest first."""
+    if spec.train.micro_batch_tokens != "auto":
+        return [spec.train.micro_batch_tokens]
+    # Each pass computes a common prefix again, so long ones call for fewer passes.
+    sizes = [FAST_PASS_TOKENS[hardware.device] * (4 if data.shared > 0.3 else 1)]
+    while sizes[-1] > SMALLEST_PASS_TOKENS[hardware.device]:
+        sizes.append(sizes[-1] // 2)
+    return sizes
+
+
+def _layouts(spec: JobSpec, zero: ZeroSpec, model: ModelFacts, data: DataFacts, hardware: Hardware) -> Iterator[Layout]:
+    """Every layout that the spec allows, fastest first. Offloading costs more time than recomputing does."""
+    shardings, sizes = _shardings(zero, model, hardware), _pass_sizes(spec, data, hardware)
+    match spec.train.recompute_layers:
+        case "auto":
+            counts = list(range(model.layers + 1))
+        case "all":
+            counts = [model.layers]
+        case count:
+            counts = [min(count, model.layers)]
+    for offload in get_args(Offload):
+        for recomputed in counts:
+            for stage in (stage for stage, its_offload in shardings if its_offload == offload):
+                for tokens in sizes:
+                    yield Layout(stage, offload, tokens, recomputed)

@@ -1,0 +1,54 @@
+"""Where messages go: the terminal, and one log file for each rank."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+
+# Standard output is kept for results. Markup is off because messages quote users' text.
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+FILE_ONLY = {"file_only": True}
+"""Pass as `extra` for a message that the terminal already shows in another way."""
+
+
+class _TerminalHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not getattr(record, "file_only", False):
+            warning = record.levelno >= logging.WARNING
+            console.print(f"{'Warning: ' if warning else ''}{record.getMessage()}", style="yellow" if warning else None)
+
+
+@contextmanager
+def _attached(handler: logging.Handler, level: str, *names: str) -> Iterator[None]:
+    handler.setLevel(level.upper())
+    logging.getLogger("launcher").setLevel(logging.DEBUG)
+    logging.getLogger("launcher").propagate = False
+    for name in names:
+        logging.getLogger(name).addHandler(handler)
+    try:
+        yield
+    finally:
+        for name in names:
+            logging.getLogger(name).removeHandler(handler)
+        handler.close()
+
+
+@contextmanager
+def logging_to_terminal(level: str = "info") -> Iterator[None]:
+    with _attached(_TerminalHandler(), level, "launcher"):
+        yield
+
+
+@contextmanager
+def logging_to_file(folder: Path, rank: int, level: str) -> Iterator[None]:
+    folder.mkdir(exist_ok=True)
+    handler = logging.FileHandler(folder / f"rank-{rank}.log", encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    with _attached(handler, level, "launcher", "transformers", "DeepSpeed"):
+        try:
+            yield
+        except BaseException:
+            logging.getLogger("launcher").exception("The job ended early.", extra=FILE_ONLY)
+            raise

@@ -1,0 +1,81 @@
+"""What a run was started with, and whether a job may continue it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from launcher.errors import InputError
+from launcher.files import read_json, write_json
+from launcher.reports.run_folder import RunFolder
+from launcher.spec import JobSpec, load_spec
+
+FORMAT = 1
+# These change speed, memory or what is written, and never the update. The run's length is compared as steps, and
+# files by their content, through the tokens.
+FREE_FIELDS = (
+    *("zero.", "launch.", "checkpoint.", "evaluate.", "export.", "data.eval.", "log_level.", "output_dir."),
+    *("train.micro_batch_tokens.", "train.recompute_layers.", "train.packing.", "train.epochs.", "train.max_steps."),
+)
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """The facts about a run that its spec does not hold."""
+
+    model_digest: str
+    data_digest: str
+    steps: int
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        if not folder.record.exists():
+            raise InputError(f"{folder.path} is not a run folder: it has no {folder.record.name}.")
+        values = read_json(folder.record)
+        if values.pop("format") > FORMAT:
+            raise InputError(f"{folder.path} was written by a newer zerolora. Upgrade to open it.")
+        return cls(**values)
+
+    def write(self, folder: RunFolder, spec: JobSpec) -> None:
+        write_json(folder.spec, spec.resolved())
+        write_json(folder.record, {"format": FORMAT, **asdict(self)})
+
+    def check_continues(self, folder: RunFolder, spec: JobSpec) -> None:
+        """Refuse to continue the work in `folder` if this job would train something else."""
+        earlier = RunRecord.read(folder)
+        before, now = dict(_flatten(load_spec(folder.spec).resolved())), dict(_flatten(spec.resolved()))
+        changes = [
+            f"{name[:-1]} was {json.dumps(before.get(name))} and is now {json.dumps(now.get(name))}"
+            for name in before | now
+            if before.get(name) != now.get(name) and not name.startswith(FREE_FIELDS)
+        ]
+        if not changes and earlier.model_digest != self.model_digest:
+            changes.append(f"model.name: the files of {spec.model.name} have changed")
+        if not changes and earlier.data_digest != self.data_digest:
+            changes.append("data.train: its content, or the way that it is tokenised, has changed")
+        if not changes and self.steps < earlier.steps:
+            changes.append(f"train.epochs and train.max_steps gave {earlier.steps} steps and now give {self.steps}")
+        if changes:
+            raise InputError(
+                f"{folder.path} holds a run of another job:\n  " + "\n  ".join(changes) + "\n"
+                "Undo the change, name another output_dir, or add --restart to move that run aside."
+            )
+
+
+def with_earlier_precision(spec: JobSpec, folder: RunFolder) -> JobSpec:
+    """On other hardware, `auto` still means the precision that the run began in."""
+    if spec.train.precision != "auto" or not (folder.record.exists() and folder.holds_work):
+        return spec
+    precision = read_json(folder.spec)["train"]["precision"]
+    return spec.model_copy(update={"train": spec.train.model_copy(update={"precision": precision})})
+
+
+def _flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value under its dotted name, which ends in a dot."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _flatten(item, f"{name}{key}.")
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        yield from _flatten(dict(enumerate(value)), name)
+    else:
+        yield name, value

@@ -1,0 +1,206 @@
+"""The job spec, and its smaller sections."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from launcher.spec.data import DataSpec
+from launcher.spec.methods import LoraSpec, MethodSpec
+from launcher.spec.section import (
+    AbsolutePath,
+    Count,
+    Names,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    absolute,
+)
+
+Precision = Literal["fp32", "bf16", "fp16"]
+Stage = Literal[0, 1, 2, 3]
+Offload = Literal["none", "optimizer", "all"]
+Packing = Literal["packed", "padded", "single"]
+
+
+class ModelSpec(Section):
+    name: str = Field(min_length=1)
+    """A name on the Hugging Face hub, or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    dropout: bool = False
+    """Train with the base model's own dropout on."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+    chat_template: AbsolutePath | None = None
+    """A Jinja file that replaces the tokenizer's chat template. It is exported with the result."""
+    new_tokens: Names = []
+    """Special tokens to add. Their embeddings are trained and exported."""
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _folder_is_absolute(cls, name: Any) -> Any:
+        is_folder = isinstance(name, Path) or (isinstance(name, str) and name and Path(absolute(name)).is_dir())
+        return absolute(str(name)) if is_folder else name
+
+
+class ObjectiveSpec(Section):
+    type: Literal["sft"] = "sft"
+    """Cross-entropy on the supervised tokens."""
+
+
+class OptimizerSpec(Section):
+    type: Literal["adamw"] = "adamw"
+    """The optimizer."""
+    lr: Positive | None = None
+    """The peak learning rate. By default 2e-4 for `lora` and 2e-5 for `full`."""
+    betas: tuple[Share, Share] = (0.9, 0.999)
+    """Decay rates of the two moments."""
+    eps: Positive = 1e-8
+    """Added to the denominator."""
+    weight_decay: NonNegative = 0.0
+    """Applied to matrices, never to biases or norms."""
+
+
+class ScheduleSpec(Section):
+    type: Literal["linear", "cosine", "constant"] = "linear"
+    """How the learning rate falls after the warm-up."""
+    warmup: NonNegative = 0.03
+    """Below 1, a share of the steps. Otherwise a number of steps."""
+
+    @field_validator("warmup")
+    @classmethod
+    def _share_or_count(cls, warmup: float) -> float:
+        if warmup > 1 and warmup % 1:
+            raise ValueError("needs a share below 1, or a whole number of steps")
+        return warmup
+
+
+class TrainSpec(Section):
+    batch_size: Count = 16
+    """Examples in one step, over all ranks."""
+    epochs: Positive = 1
+    """Passes over the data."""
+    max_steps: Count | None = None
+    """Run exactly this many steps, whatever `epochs` says."""
+    seed: Annotated[Natural, Field(lt=2**32)] = 0
+    """Seeds the order of examples, new weights and dropout."""
+    shuffle: bool = True
+    """Draw a new order for each epoch."""
+    precision: Literal["auto", Precision] = "auto"
+    """What products are computed in. `auto` is bf16 where the device has it, else fp16 on a GPU and fp32 on a CPU."""
+    tf32: bool = False
+    """Let a GPU compute fp32 products in TF32."""
+    max_grad_norm: NonNegative | None = 1.0
+    """Clip the gradient to this norm. 0 or null turns clipping off."""
+    micro_batch_tokens: Literal["auto"] | Count = "auto"
+    """The most tokens in one pass, after sharing. A longer example gets a pass of its own."""
+    recompute_layers: Literal["auto", "all"] | Natural = "auto"
+    """Layers whose activations are computed again in the backward pass. `auto` is as few as memory allows."""
+    packing: Literal["auto", Packing] = "auto"
+    """How examples meet in a pass. `auto` is the first of these that matches the stock model."""
+
+
+class ZeroSpec(Section):
+    stage: Literal["auto", Stage] = "auto"
+    """The ZeRO stage. `auto` is the lowest that fits."""
+    offload: Literal["auto", Offload] = "auto"
+    """What is kept in host memory: the `optimizer` (stages 1 to 3), or `all` with the weights (stage 3)."""
+    config: AbsolutePath | None = None
+    """Your own DeepSpeed JSON file. Its `"auto"` values are filled from the spec."""
+
+    @model_validator(mode="after")
+    def _offload_suits_stage(self) -> Self:
+        lowest = {"optimizer": 1, "all": 3}.get(self.offload, 0)
+        if self.stage != "auto" and self.stage < lowest:
+            raise ValueError(f'offload "{self.offload}" needs stage {lowest} or higher, but stage is {self.stage}')
+        return self
+
+
+class CheckpointSpec(Section):
+    every_steps: Count | None = None
+    """Save after every so many steps."""
+    every_minutes: Positive | None = 15
+    """Save when this much time has passed since the last save."""
+    every_epochs: Count | None = None
+    """Save after every so many epochs."""
+    keep: Literal["all"] | Count = 2
+    """How many of the newest checkpoints stay."""
+
+
+class EvaluateSpec(Section):
+    every_steps: Count | None = None
+    """Also score `data.eval` after every so many steps."""
+
+
+class ExportSpec(Section):
+    loralib_every_epoch: bool = False
+    """Write `loralib/finetune_<epoch>.pt` after each epoch, counted from 0."""
+
+
+class LaunchSpec(Section):
+    nproc: Literal["auto"] | Count = "auto"
+    """Ranks to start. `auto` is one for each visible GPU, or one on a CPU."""
+    port: Annotated[Count, Field(lt=2**16)] | None = None
+    """The port on which ranks meet. By default, a free one."""
+    timeout_minutes: Positive = 30
+    """How long a rank waits for the others within a step."""
+
+
+class JobSpec(Section):
+    """One fine-tuning job."""
+
+    model: ModelSpec
+    data: DataSpec
+    method: MethodSpec = Field(default_factory=LoraSpec)
+    objective: ObjectiveSpec = Field(default_factory=ObjectiveSpec)
+    optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
+    schedule: ScheduleSpec = Field(default_factory=ScheduleSpec)
+    train: TrainSpec = Field(default_factory=TrainSpec)
+    zero: ZeroSpec = Field(default_factory=ZeroSpec)
+    checkpoint: CheckpointSpec = Field(default_factory=CheckpointSpec)
+    evaluate: EvaluateSpec = Field(default_factory=EvaluateSpec)
+    export: ExportSpec = Field(default_factory=ExportSpec)
+    launch: LaunchSpec = Field(default_factory=LaunchSpec)
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe messages that reach each rank's log."""
+    output_dir: AbsolutePath
+    """The run folder. It may hold spec fields: `runs/lr-{optimizer.lr}`."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        # "$schema" is for editors, and a YAML section with nothing under it reads as null.
+        return {key: item for key, item in value.items() if key != "$schema" and item is not None}
+
+    @property
+    def lr(self) -> float:
+        return self.optimizer.lr or self.method.default_lr
+
+    def resolved(self) -> dict[str, Any]:
+        """Every field as JSON, defaults included."""
+        fields = self.model_dump(mode="json")
+        fields["optimizer"]["lr"] = self.lr
+        return fields
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.export.loralib_every_epoch and self.method.type != "lora":
+            raise ValueError(f'export.loralib_every_epoch needs method.type "lora", not "{self.method.type}"')
+        if self.evaluate.every_steps and not self.data.eval:
+            raise ValueError("evaluate.every_steps is set, but data.eval names nothing to score")
+        self.output_dir = re.sub(r"\{(\w+)\.(\w+)\}", self._field_for_path, self.output_dir)
+        return self
+
+    def _field_for_path(self, match: re.Match[str]) -> str:
+        section = self.resolved().get(match[1])
+        if not isinstance(section, dict) or match[2] not in section:
+            raise ValueError(f"output_dir holds {match[0]}, which is not a field of the spec")
+        value = section[match[2]]
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        return "-".join(Path(str(item)).name for item in (value if isinstance(value, list) else [value]))

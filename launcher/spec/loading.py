@@ -1,0 +1,133 @@
+"""From a file and `--set` overrides to a validated spec."""
+
+import json
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from launcher.errors import InputError
+from launcher.spec.job import JobSpec
+from launcher.spec.settings import read_settings
+
+SpecLike = JobSpec | Mapping[str, Any] | str | Path
+SOURCE_LISTS = (["data", "train"], ["data", "eval"])
+
+
+def load_spec(spec: SpecLike, overrides: Sequence[str] = ()) -> JobSpec:
+    """Validate a spec given as a file, a mapping or a model, after applying `a.b=JSON_OR_TEXT` overrides."""
+    if isinstance(spec, JobSpec):
+        fields = as_written(spec)
+    elif isinstance(spec, Mapping):
+        fields = deepcopy(dict(spec))
+    else:
+        fields = read_settings(Path(spec))
+    for override in overrides:
+        _apply(fields, override)
+    try:
+        return JobSpec.model_validate(fields)
+    except ValidationError as error:
+        origin = str(spec) if isinstance(spec, str | Path) else "The spec"
+        raise InputError(f"{origin} is not valid:\n{_explain(error, fields)}") from None
+
+
+def as_written(spec: JobSpec) -> dict[str, Any]:
+    """The spec as JSON, with the method's unset fields left out: `method.init_from` may supply those."""
+    method = spec.method.model_dump(mode="json", exclude_unset=True) | {"type": spec.method.type}
+    return spec.model_dump(mode="json") | {"method": method}
+
+
+def check_files(spec: JobSpec) -> None:
+    """Refuse a spec that names a file that is not there."""
+    paths = {
+        "model.chat_template": spec.model.chat_template,
+        "method.init_from": getattr(spec.method, "init_from", None),
+        "zero.config": spec.zero.config,
+        **{f"data.train.{index}": source.path for index, source in enumerate(spec.data.train)},
+        **{f"data.eval.{index}": source.path for index, source in enumerate(spec.data.eval)},
+    }
+    for field, path in paths.items():
+        if path and not Path(path).exists():
+            raise InputError(f"{field}: {path} does not exist. Relative paths start at the working directory.")
+
+
+def _apply(fields: dict[str, Any], override: str) -> None:
+    name, equals, text = override.partition("=")
+    keys = name.strip().replace("[", ".").replace("]", "").split(".")
+    if not equals or not all(keys):
+        raise InputError(f"--set {override}: write it as field=value, such as optimizer.lr=1e-4.")
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = text
+
+    holder: Any = fields
+    for depth, key in enumerate(keys):
+        place: str | int = key
+        if isinstance(holder, list):
+            if not key.isdecimal() or int(key) >= len(holder):
+                parent = ".".join(keys[:depth])
+                raise InputError(f"--set {name}: {parent} is a list of {len(holder)}. Name an item, as in {parent}.0.")
+            place = int(key)
+        elif not isinstance(holder, dict):
+            raise InputError(f"--set {name}: {'.'.join(keys[:depth])} is a single value and has no fields.")
+        if depth == len(keys) - 1:
+            holder[place] = value
+        else:
+            inner = holder[place] if isinstance(holder, list) else holder.get(key)
+            holder[place] = holder = _spelt_out(keys[: depth + 1], inner)
+
+
+def _spelt_out(keys: list[str], value: Any) -> Any:
+    """Undo the short forms that the spec allows, so that an override can reach inside them."""
+    if keys in SOURCE_LISTS and not isinstance(value, list):
+        return [value] if value else []
+    if isinstance(value, str) and keys[:-1] in SOURCE_LISTS:
+        return {"path": value}
+    if isinstance(value, str) and keys == ["method"]:
+        return {"type": value}
+    return {} if value is None else value
+
+
+def _explain(error: ValidationError, fields: dict[str, Any]) -> str:
+    problems: dict[str, list[ErrorDetails]] = {}
+    for details in error.errors():
+        problems.setdefault(_field_name(details, fields), []).append(details)
+    lines = []
+    for name, alternatives in problems.items():
+        messages = dict.fromkeys(_message(details) for details in alternatives)
+        found = alternatives[0]["input"]
+        shown = "" if isinstance(found, dict | list) else f" (found {json.dumps(found, default=str)[:80]})"
+        lines.append(f"  {name + ': ' if name else ''}{', or '.join(messages)}{shown}")
+    return "\n".join(lines)
+
+
+def _message(details: ErrorDetails) -> str:
+    match details["type"]:
+        case "missing":
+            return "is required"
+        case "union_tag_invalid":
+            return f'"{details["ctx"]["tag"]}" is not one of {details["ctx"]["expected_tags"]}'
+        case "model_type" | "model_attributes_type":
+            return "should be a section with keys and values"
+    return details["msg"].removeprefix("Value error, ").removeprefix("Input ")
+
+
+def _field_name(details: ErrorDetails, fields: Any) -> str:
+    """The dotted path as the user wrote it: pydantic's also names the members of unions."""
+    keys = []
+    for key in details["loc"]:
+        if isinstance(fields, dict | list) and key in (fields if isinstance(fields, dict) else range(len(fields))):
+            fields = fields[key]  # type: ignore[index]
+            keys.append(str(key))
+    match details["type"]:
+        case "missing":
+            keys.append(str(details["loc"][-1]))
+        case "unknown_key":
+            keys.append(details["ctx"]["key"])
+        case "union_tag_invalid":
+            keys.append("type")
+    return ".".join(keys)

@@ -1,0 +1,65 @@
+"""The base class and field types that every section of the spec shares."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from launcher.errors import suggest
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("needs a number, not true or false")
+    return value
+
+
+def absolute(path: str) -> str:
+    if not path.strip():
+        raise ValueError("needs a path")
+    return str(Path(path).expanduser().absolute())
+
+
+def as_list(value: Any) -> Any:
+    """Let one item stand for a list of one."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
+Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
+AbsolutePath = Annotated[str, AfterValidator(absolute), BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
+Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)]
+
+
+def _choices(annotation: Any) -> list[Any]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True)
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """Turn a short way of writing the section into the full one."""
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, value: Any) -> Any:
+        value = cls.expand(value)
+        if not isinstance(value, dict):
+            return value
+        checked = {}
+        for key, item in value.items():
+            if key not in cls.model_fields:
+                hint = suggest(str(key), cls.model_fields)
+                raise PydanticCustomError("unknown_key", "unknown key. {hint}", {"key": str(key), "hint": hint})
+            choices = {str(choice): choice for choice in _choices(cls.model_fields[key].annotation)}
+            checked[key] = choices.get(item.strip().lower(), item) if isinstance(item, str) else item
+        return checked

@@ -1,0 +1,66 @@
+"""Reading the JSON and YAML settings files that people type."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import InputError
+
+MOST_BYTES = 1 << 20
+MOST_VALUES = 100_000  # YAML aliases can multiply a small file without bound
+
+
+def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    mapping: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f'the key "{key}" appears twice. Keep one')
+        mapping[key] = value
+    return mapping
+
+
+def _parse_yaml(text: str) -> Any:
+    import yaml
+
+    def check(node: yaml.Node, seen: int) -> int:
+        if seen > MOST_VALUES:
+            raise ValueError(f"it holds more than {MOST_VALUES} values")
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            _without_repeats([(str(key.value), None) for key, _ in node.value])
+            children = [value for _, value in node.value]
+        for child in children:
+            seen = check(child, seen + 1)
+        return seen
+
+    try:
+        if root := yaml.compose(text, yaml.SafeLoader):
+            check(root, 0)
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).replace('in "<unicode string>",', "at").split())) from None
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise ValueError(f"it is larger than {MOST_BYTES} bytes, so it is no settings file")
+        text = path.read_text(encoding="utf-8-sig")
+        is_yaml = path.suffix.lower() in (".yaml", ".yml")
+        settings = _parse_yaml(text) if is_yaml else json.loads(text, object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: the encoding is not UTF-8. Save the file as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
+            "JSON takes double quotes, and neither comments nor trailing commas; a .yaml file takes those."
+        ) from None
+    except RecursionError:
+        raise InputError(f"{path}: the values are nested too deeply.") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}.") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path}: the file must hold one mapping of keys to values.")
+    return settings
