@@ -203,7 +203,7 @@ class Job:
         return network
 
     def _probe(self, engine: Engine) -> None:
-        batch = probe_batch(self.inputs.train[0], self.inputs.source.vocabulary)
+        batch = probe_batch(self.inputs.train[0], self.inputs.source.rows)
         if reason := choose_path(engine.network, engine.forward, batch, self.plan.packing, self.ranks.all):
             if self.spec.train.packing != "auto":
                 raise InputError(f'train.packing is "{self.plan.packing}", but {reason}. Set it to "auto".')

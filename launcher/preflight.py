@@ -72,13 +72,20 @@ class Inputs:
 
     def grow(self, family: Family, read: ReadWhole) -> set[int]:
         """Make room for every token, and return those known to need training without a look at the weights."""
-        ids = {*grow_vocabulary(family, self.source.vocabulary, read), *self.source.added_ids}
-        ids.update(self.start.token_ids if self.start else ())
-        if beyond := [str(id_) for id_ in ids if id_ >= self.source.vocabulary]:
+        ids = {*self.source.added_ids, *(self.start.token_ids if self.start else ())}
+        rows = self.source.rows_for([*ids, *self.train.each("largest_id")])
+        if beyond := [str(id_) for id_ in ids if id_ >= rows]:
             raise InputError(
-                f"method.init_from trained the added tokens {listing(beyond)}. List them in model.new_tokens."
+                f"method.init_from trained added tokens ({listing(beyond)}). List them in model.new_tokens."
             )
-        return ids
+        self.check_eval_tokens(rows)
+        return ids.union(grow_vocabulary(family, rows, read))
+
+    def check_eval_tokens(self, rows: int) -> None:
+        for name, examples in self.eval.items():
+            if (largest := max(examples.each("largest_id"))) >= rows:
+                token = self.source.token_names([largest])[largest]
+                raise InputError(f"data.eval: {name} holds {token}, which the model has no embedding for. Remove it.")
 
     def plan(self, hardware: Hardware) -> Plan:
         """Tokenises the data, and tries the method on a model without weights."""
@@ -96,7 +103,7 @@ class Inputs:
         data, context = self.spec.data, context_of(self.source.config)
         if data.max_length and context and data.max_length > context:
             raise InputError(f"data.max_length is {data.max_length}, but the model's context is {context}. Lower it.")
-        limits = Limits(self.source.vocabulary, data.max_length or context, data.overflow)
+        limits = Limits(max(self.source.rows, len(self.source.tokenizer)), data.max_length or context, data.overflow)
         try:
             cached = cached_source(source, self.prompter, limits)
         except ChatError as error:

@@ -46,8 +46,9 @@ def evaluate(spec_or_run: Path, overrides: Sequence[str] = ()) -> Scores:
         model = trained.load(inputs.source, dtype) if trained else _starting_model(inputs, dtype)
         network = Network(model.to(device), dtype, device)
         longest = max(length for examples in sets.values() for length in examples.each("longest"))
-        sample = probe_batch(next(iter(sets.values()))[0], inputs.source.vocabulary)
-        choose_path(network, network, sample, model_facts(network.family, longest).packing, bool)
+        facts = model_facts(network.family, longest)
+        inputs.check_eval_tokens(facts.vocabulary)
+        choose_path(network, network, probe_batch(next(iter(sets.values()))[0], facts.vocabulary), facts.packing, bool)
         budget = spec.train.micro_batch_tokens
         cutter = Cutter(network.path.packing, FAST_PASS_TOKENS[device.type] if budget == "auto" else budget)
         objective = OBJECTIVES[spec.objective.type]()

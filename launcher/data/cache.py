@@ -98,7 +98,7 @@ def _tokenise(source: Source, prompter: Prompter, limits: Limits, path: Path) ->
         cause = f'no row matches "where" ({source.where})' if source.where else "it is empty"
         raise InputError(f"{source.location} gives no examples: {cause}.")
     format_, rows = choose_format(source, first, prompter), chain([first], rows)
-    counts = dict.fromkeys(("tokens", "supervised_tokens", "longest", "dropped", "truncated"), 0)
+    counts = dict.fromkeys(("tokens", "supervised_tokens", "longest", "largest_id", "dropped", "truncated"), 0)
     digest = xxhash.xxh3_128()
     with pa.ipc.new_file(str(path), _SCHEMA) as writer:
         while chunk := list(islice(rows, ROWS_AT_ONCE)):
@@ -116,6 +116,7 @@ def _tokenise(source: Source, prompter: Prompter, limits: Limits, path: Path) ->
                 counts["tokens"] += len(ids)
                 counts["supervised_tokens"] += int(supervised.sum())
                 counts["longest"] = max(counts["longest"], len(ids))
+                counts["largest_id"] = max(counts["largest_id"], int(ids.max()))
             if records:
                 writer.write_batch(pa.record_batch(list(zip(*records, strict=True)), schema=_SCHEMA))
     if not counts["tokens"]:

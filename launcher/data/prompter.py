@@ -133,12 +133,12 @@ class Prompter:
 
     @cached_property
     def _turn_end(self) -> tuple[int | None, str]:
-        """The special token that closes an assistant's turn, and the text from that token to the end."""
+        """The special token that closes an assistant's turn, if any, and the closing text that the stop token replaces."""
         whole = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}])
         if _MARK not in whole:
             raise InputError("The chat template leaves out the assistant's answer. Set model.chat_template.")
         tail = whole.rpartition(_MARK)[2]
         tokens = self.tokenizer.added_tokens_decoder.items()
         found = [(tail.find(token.content), id_) for id_, token in tokens if token.content.strip()]
-        place, stop = min((entry for entry in found if entry[0] >= 0), default=(len(tail), None))
+        place, stop = min((entry for entry in found if entry[0] >= 0), default=(0, None))
         return stop, tail[place:]

@@ -74,7 +74,9 @@ class ShowProgress(Hook):
         now, (started, first_step, first_tokens) = time.monotonic(), self._start
         left = (now - started) / (progress.step - first_step) * (progress.schedule.steps - progress.step)
         speed = (progress.tokens_seen - first_tokens) / (now - started)
-        text = f"loss {progress.metrics['train/loss']:.4f}  {speed:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
+        text = (
+            f"loss {progress.metrics['train/loss']:.4f}  {speed:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
+        )
         self._bar.update(self._task, completed=progress.step, description=text, refresh=True)
         if self._bar.disable and (now - self._last_line >= PLAIN_LINE_SECONDS or progress.finished):
             console.print(f"step {progress.step}/{progress.schedule.steps}  {text}")

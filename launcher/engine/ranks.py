@@ -112,3 +112,5 @@ def joined(place: Place, device: torch.device, timeout: timedelta) -> Iterator[R
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+    # This joins the groups' threads. One that still wanted the interpreter while it shut down would abort the process.
+    _group.cache_clear()

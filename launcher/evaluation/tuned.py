@@ -1,6 +1,7 @@
 """A trained model, ready for use."""
 
 from collections.abc import Mapping, Sequence
+from inspect import signature
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,9 @@ class TunedModel:
         )
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
         settings = {"do_sample": False, "eos_token_id": self._stop_ids, "pad_token_id": self._stop_ids[0]} | options
-        rows = self.model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=max_new_tokens, **settings)
+        if "attention_mask" in signature(self.model.forward).parameters:
+            settings["attention_mask"] = mask
+        rows = self.model.generate(input_ids=ids, max_new_tokens=max_new_tokens, **settings)
         answers = []
         for prompt, row in zip(prompts, rows[:, width:].tolist(), strict=True):
             end = next((place for place, id_ in enumerate(row) if id_ in self._stop_ids), len(row))

@@ -18,6 +18,7 @@ from launcher.methods.lora import saved_modules
 from launcher.methods.lora_layer import lora_layers
 from launcher.methods.targets import leaf, matches
 from launcher.methods.token_rows import modules_with_rows
+from launcher.models.weights import whole_shape
 from launcher.spec.methods import LoraSpec
 from launcher.spec.settings import read_settings
 
@@ -116,6 +117,7 @@ def _config(model: nn.Module, description: Description) -> dict[str, Any]:
     # Servers expect short names, which serve unless they would match further modules.
     short = {leaf(name) for name in layers}
     exact = {name for name, _ in model.named_modules() if leaf(name) in short} == layers.keys()
+    exact &= all(len(whole_shape(p)) < 3 for p in model.parameters())  # PEFT extends short names to stacked experts
 
     def alpha(count: int) -> float:
         return int(spec.alpha * count) if float(spec.alpha).is_integer() else spec.alpha * count

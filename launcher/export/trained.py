@@ -106,19 +106,21 @@ class Trained:
         method = make_method(description.method)
         model = source.load(method.base_dtype(dtype))
         family = family_of(model)
-        grow_vocabulary(family, source.vocabulary, Tensor.detach)
+
+        def apply_method(untrained_ids: list[int]) -> None:
+            grow_vocabulary(family, source.rows_for(untrained_ids), Tensor.detach)
+            method.apply(family, Setup(untrained_tokens=source.token_names(untrained_ids)))
+
         if self.checkpoint:
             state = self.checkpoint.part(Blueprint.name)
-            method.apply(
-                family, Setup(untrained_tokens=source.token_names(state.values["untrained_ids"] if state else []))
-            )
+            apply_method(state.values["untrained_ids"] if state else [])
             parameters = trainable_parameters(model)
             self.checkpoint.check_parameters(list(parameters))
             for name, parameter in parameters.items():
                 parameter.data.copy_(self.checkpoint.weight(name))
         else:
             adapter = read_peft(self.folder)
-            method.apply(family, Setup(untrained_tokens=source.token_names(adapter.token_ids)))
+            apply_method(adapter.token_ids)
             adapter.load_into(model)
         model.generation_config = description.generation_config(model)
         return model.eval()

@@ -14,6 +14,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from launcher.errors import InputError, listing
 from launcher.files import file_digest, json_digest
@@ -45,10 +46,14 @@ class ModelSource:
             self._adapt_tokenizer()
 
     @property
-    def vocabulary(self) -> int:
-        """Rows of the embedding, once it has grown to hold every token."""
+    def rows(self) -> int:
+        """Of the embedding, as it is stored."""
         config = self.config.get_text_config()
-        return int(max(getattr(config, "padded_vocab_size", None) or config.vocab_size, len(self.tokenizer)))
+        return int(getattr(config, "padded_vocab_size", None) or config.vocab_size)
+
+    def rows_for(self, ids: Iterable[int]) -> int:
+        """Some tokenizers have tokens past the embedding's end. It grows only if one of them is among `ids`."""
+        return max(self.rows, len(self.tokenizer)) if any(id_ >= self.rows for id_ in ids) else self.rows
 
     @cached_property
     def digest(self) -> str:
@@ -65,11 +70,11 @@ class ModelSource:
     def skeleton(self) -> PreTrainedModel:
         """The model's structure, with no memory behind its weights."""
         with self._explained("a causal language model from it"), torch.device("meta"):
-            return AutoModelForCausalLM.from_config(
-                deepcopy(self.config),
-                trust_remote_code=self.spec.trust_remote_code,
-                **({"code_revision": self.spec.revision} if self.spec.trust_remote_code else {}),
-            )
+            config = deepcopy(self.config)
+            remote = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
+            if remote and self.spec.trust_remote_code:  # from_config would take the code of the newest revision
+                return get_class_from_dynamic_module(remote, self.spec.name, revision=self.spec.revision)(config)
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
     def load(self, dtype: torch.dtype | None) -> PreTrainedModel:
         """`None` keeps the precision that the weights are stored in."""

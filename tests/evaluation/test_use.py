@@ -1,0 +1,77 @@
+"""Scores, answers and log-probabilities equal those of stock peft."""
+
+import json
+
+import pytest
+import torch
+
+from launcher import InputError, load
+from tests.support import oracle, tiny
+
+
+@pytest.mark.parametrize(("rows", "ranks", "stage"), [(7, 1, 0), (7, 2, 3), (7, 3, 2), (1, 2, 3)])
+def test_each_held_out_row_counts_once(jobs, model_folder, rows, ranks, stage):
+    held_out, base = tiny.make_rows(rows, seed=1), model_folder("llama")
+    spec = jobs.spec(
+        stage=stage, data={"eval": {"path": jobs.data(held_out), "name": "x"}}, train={"micro_batch_tokens": 30}
+    )
+    run = jobs.run(spec, ranks)
+    report, examples = json.loads((run / "run_report.json").read_text()), oracle.encode(base, held_out)
+    for key, model in (("eval_before", oracle.stock_model(base)), ("eval", oracle.peft_model(base, run / "adapter"))):
+        assert report[key]["x"]["loss"] == pytest.approx(oracle.mean_loss(model, examples).item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_eval_scores_a_run_a_checkpoint_and_a_spec(jobs, zerolora, method):
+    spec = jobs.spec(
+        method={"type": method}, data={"eval": {"path": jobs.data(tiny.make_rows(5, seed=1)), "name": "x"}}
+    )
+    run = jobs.run(spec)
+    report = json.loads((run / "run_report.json").read_text())
+    for target, key in ((run, "eval"), (run / "checkpoints" / "step-3", "eval"), (jobs.file(spec), "eval_before")):
+        assert json.loads(zerolora("eval", target, "--json").stdout)["x"] == pytest.approx(report[key]["x"], rel=1e-6)
+    other = json.loads(zerolora("eval", run, "--json", "--set", f"data.eval={spec['data']['train']}").stdout)
+    assert len(other) == 1
+    assert "x" not in other
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bloom"])
+def test_batched_answers_equal_stock_generation_one_at_a_time(jobs, model_folder, name):
+    run, prompts = jobs.run(jobs.spec(name)), ["a:", "the cat sat on a mat and " * 4]
+    tuned, stock = load(run), oracle.peft_model(model_folder(name), run / "adapter")
+    expected = []
+    for prompt in prompts:
+        ids = tuned.tokenizer(prompt, return_tensors="pt").input_ids
+        answer = stock.generate(input_ids=ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
+        expected.append(tuned.tokenizer.decode(answer[answer != 1]))
+    assert tuned.generate_many(prompts, max_new_tokens=8) == expected
+
+
+def test_log_prob_is_the_sum_over_the_answer_and_its_end(jobs, model_folder):
+    run, row = jobs.run(jobs.spec()), {"prompt": "the cat:", "completion": " sat on"}
+    examples = oracle.encode(model_folder("llama"), [row])
+    with torch.no_grad():
+        mean = oracle.mean_loss(oracle.peft_model(model_folder("llama"), run / "adapter"), examples).item()
+    assert load(run).log_prob(**row) == pytest.approx(-mean * (len(examples[0][0]) - examples[0][1]), abs=1e-4)
+
+
+def test_generate_uses_the_form_that_was_trained(jobs, zerolora, tmp_path):
+    rows = [{"q": "cat", "a": "mat"}, {"q": "dog", "a": "far"}]
+    source = {"path": jobs.data(rows), "template": {"prompt": "Q: {q}\nA:", "completion": " {a}"}}
+    run = jobs.run(jobs.spec(data={"train": source}, optimizer={"lr": 1e-2}, train={"max_steps": 40}))
+    assert zerolora("generate", run, "--prompt", "cat", "--prompt", "Q: dog\nA:").stdout == " mat\n far\n"
+    (tmp_path / "prompts.txt").write_bytes(b"\xef\xbb\xbfcat\r\n\r\ndog")
+    for file in (source["path"], tmp_path / "prompts.txt"):
+        lines = zerolora("generate", run, "--input", file).stdout.splitlines()
+        assert [json.loads(line)["answer"] for line in lines] == [" mat", " far"]
+
+
+def test_a_base_that_moved_can_be_named_and_one_that_changed_is_refused(jobs, zerolora, tmp_path):
+    run = jobs.run(jobs.spec(tiny.save_model(tmp_path / "base", "llama")))
+    expected = zerolora("generate", run, "--prompt", "a", "--max-new-tokens", 4).stdout
+    (tmp_path / "base").rename(tmp_path / "moved")
+    moved = zerolora("generate", run, "--prompt", "a", "--max-new-tokens", 4, "--set", f"model.name={tmp_path}/moved")
+    assert moved.stdout == expected
+    tiny.save_model(tmp_path / "base", "llama", initializer_range=0.1)
+    with pytest.raises(InputError, match="have changed"):
+        load(run)

@@ -1,0 +1,99 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from launcher import InputError, JobSpec
+from launcher.spec import load_spec
+
+LEAST = {"model": {"name": "org/model"}, "data": {"train": "train.jsonl"}, "output_dir": "run"}
+
+
+def test_defaults():
+    spec = load_spec(LEAST).resolved()
+    assert spec["data"]["train"][0]["path"] == str(Path.cwd() / "train.jsonl")
+    assert spec["optimizer"] == {"type": "adamw", "lr": 2e-4, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
+    assert (spec["method"]["r"], spec["method"]["alpha"], spec["train"]["batch_size"]) == (16, 32, 16)
+    assert load_spec(LEAST, ["method.type=full"]).lr == 2e-5
+    assert load_spec(spec).resolved() == spec
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "a.json",
+            "\ufeff"
+            + json.dumps(LEAST | {"$schema": "x", "optimizer": {"lr": 1e-4}, "zero": {"stage": "2"}}, indent=1).replace(
+                "\n", "\r\n"
+            ),
+        ),
+        (
+            "A.YML",
+            "# mine\nmodel: {name: org/model}\ndata:\n  train: [train.jsonl]\ntrain:\nmethod: LoRA\noptimizer: {lr: 1e-4, type: AdamW}\nzero: {stage: 2}\noutput_dir: run",
+        ),
+    ],
+)
+def test_files_as_people_type_them(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert load_spec(tmp_path / name).resolved() == load_spec(LEAST, ["optimizer.lr=1e-4", "zero.stage=2"]).resolved()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.json", '{\n"a": 1,\n}', r"line \d.*trailing commas"),
+        ("a.json", '{"train": {}, "train": {}}', '"train" appears twice'),
+        ("a.yaml", "train: {seed: 1, seed: 2}", '"seed" appears twice'),
+        ("a.yaml", "a: 1\n\tb: 2", "line 2"),
+        ("a.yaml", "", "one mapping"),
+        ("a.json", "[" * 100_000, "nested"),
+        ("a.yaml", "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "more than"),
+    ],
+    ids=range(7),
+)
+def test_files_that_cannot_be_read(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=cause):
+        load_spec(tmp_path / name)
+
+
+def test_overrides_reach_into_short_forms_and_fill_the_output_folder():
+    overrides = [
+        "data.train.0.limit=3",
+        "data.eval=a=b.json",
+        'method.targets=["q"]',
+        "output_dir=r/{model.name}-{optimizer.lr}-{train.epochs}",
+    ]
+    spec = load_spec(LEAST, overrides)
+    assert (spec.data.train[0].limit, spec.data.eval[0].label, spec.method.targets) == (3, "a=b", ["q"])
+    assert spec.output_dir == str(Path.cwd() / "r" / "model-0.0002-1")
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("optimizer.lr", "field=value"),
+        ("data.train.3.limit=1", "list of 1"),
+        ("model.name.x=1", "single value"),
+        ("data.train.0.fromat=x", r'data\.train\.0\.fromat: unknown key\. Did you mean "format"'),
+        ("train.batch_size=true", r"train\.batch_size: needs a number"),
+        ("train.micro_batch_tokens=lots", r"train\.micro_batch_tokens: should be 'auto', or should be a valid integer"),
+        ("optimizer.lr=NaN", r"optimizer\.lr"),
+        ("schedule.warmup=2.5", r"schedule\.warmup"),
+        ("model={}", r"model\.name: is required"),
+        ("output_dir={optimizer.rate}", "not a field"),
+        ('data.eval=["a/x.json", "b/x.jsonl"]', 'two sources are called "x"'),
+        ('data.train.0.template={"prompt": "{", "completion": ""}', r"template\.prompt.*literal brace"),
+        ('method={"type": "full", "r": 8}', r"method\.r: unknown key"),
+    ],
+)
+def test_errors_name_the_field(override, cause):
+    with pytest.raises(InputError, match=cause):
+        load_spec(LEAST, [override])
+
+
+def test_schema(zerolora):
+    schema = json.loads(zerolora("schema").stdout)
+    assert schema == JobSpec.model_json_schema()
+    assert schema["required"] == ["model", "data", "output_dir"]
