@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
@@ -16,7 +16,6 @@ from torch import nn
 
 from launcher.data.batch import pack
 from launcher.data.cutting import Cutter
-from launcher.data.steps import Steps
 from launcher.engine.backend import read_whole, sharded_loading
 from launcher.engine.checkpoint import Checkpoint, newest_whole
 from launcher.engine.device import describe_hardware, device_for, peak_memory_bytes, using_device
@@ -39,10 +38,11 @@ from launcher.methods.token_rows import untrained_ids
 from launcher.models.families import family_of
 from launcher.models.network import Network
 from launcher.models.precision import DTYPES
-from launcher.models.probe import choose_path, excerpt, probe_batch
+from launcher.models.probe import Probe, excerpt, probe_batch
 from launcher.models.source import ModelSource
 from launcher.models.weights import count_parameters
 from launcher.objectives import OBJECTIVES
+from launcher.plan.facts import Hardware
 from launcher.plan.planner import Plan
 from launcher.preflight import Inputs
 from launcher.reports.logs import logging_to_file, logging_to_terminal
@@ -85,11 +85,11 @@ class Job:
         self.device, self.ranks, self.folder = device, ranks, RunFolder(spec.output_dir)
         own = describe_hardware(device, place.ranks, place.local_ranks)
         # Every rank must come to the same plan, so all plan for the one with the least memory.
-        memory, precision = min(ranks.gather([own.memory_bytes, own.fastest_precision]))
+        hardware = Hardware(**min(ranks.gather(asdict(own)), key=lambda facts: facts["memory_bytes"]))
         ranks.on_first(self.folder.check_usable)
         with ranks.together():
             self.inputs = Inputs.of(spec)
-            self.plan: Plan = self.inputs.plan(replace(own, memory_bytes=memory, fastest_precision=precision))
+            self.plan: Plan = self.inputs.plan(hardware)
         spec = self.inputs.spec
         self.spec = spec.model_copy(update={"train": spec.train.model_copy(update={"precision": self.plan.precision})})
         self.model_digest = ranks.on_first(lambda: self.inputs.source.digest)
@@ -147,7 +147,7 @@ class Job:
             if checkpoint:
                 self._restore_parameters(engine, checkpoint)
             cutter = Cutter(network.path.packing, plan.layout.micro_batch_tokens, self.ranks.rank, self.ranks.count)
-            steps = Steps(inputs.train, spec.train).prepared(progress.step + 1, plan.schedule.steps, cutter)
+            steps = inputs.steps.prepared(progress.step + 1, plan.schedule.steps, cutter)
             setup_seconds = time.monotonic() - self.started
             run_loop(engine, self.objective, steps, hooks, progress, spec.train.seed)
             if not progress.finished:
@@ -204,11 +204,15 @@ class Job:
 
     def _probe(self, engine: Engine) -> None:
         batch = probe_batch(self.inputs.train[0], self.inputs.source.rows)
-        if reason := choose_path(engine.network, engine.forward, batch, self.plan.packing, self.ranks.all):
+        probe = Probe(engine.network, engine.forward, batch, self.ranks.all)
+        if reason := probe.choose_path(
+            self.plan.packing, self.plan.kernels, self.method.fused_path(engine.network.family)
+        ):
             if self.spec.train.packing != "auto":
                 raise InputError(f'train.packing is "{self.plan.packing}", but {reason}. Set it to "auto".')
             packing = engine.network.path.packing
             self.plan = replace(self.plan, packing=packing, reasons=self.plan.reasons | {"packing": reason})
+        self.plan = replace(self.plan, kernels=engine.network.path.kernels)
         self.ranks.on_first(lambda: write_json(self.folder.plan, self.plan.summary()))
         log.info("%s", self.plan.headline())
 

@@ -55,6 +55,10 @@ class Inputs:
         return ExampleSet([self._cached(source) for source in self.spec.data.train])
 
     @cached_property
+    def steps(self) -> Steps:
+        return Steps(self.train, self.spec.train)
+
+    @cached_property
     def eval(self) -> dict[str, ExampleSet]:
         return {source.label: ExampleSet([self._cached(source)]) for source in self.spec.data.eval}
 
@@ -91,13 +95,15 @@ class Inputs:
         """Tokenises the data, and tries the method on a model without weights."""
         family = family_of(self.source.skeleton())
         untrained = self.source.token_names(self.grow(family, Tensor.detach))
-        make_method(self.spec.method).apply(family, Setup(untrained_tokens=untrained))
+        method = make_method(self.spec.method)
+        method.apply(family, Setup(untrained_tokens=untrained))
         if self.start:
             self.start.fitted(family.model)
         if self.spec.export.loralib_every_epoch:
             check_expressible(family.model)
         longest = max(length for examples in (self.train, *self.eval.values()) for length in examples.each("longest"))
-        return make_plan(self.spec, model_facts(family, longest), Steps(self.train, self.spec.train).facts(), hardware)
+        model = model_facts(family, longest, fusable=method.fused_path(family) is not None)
+        return make_plan(self.spec, model, self.steps.facts(), hardware)
 
     def _cached(self, source: Source) -> CachedSource:
         data, context = self.spec.data, context_of(self.source.config)

@@ -1,6 +1,7 @@
 """Scoring a run's result, or the model that a spec starts from, in one process."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,8 +19,9 @@ from launcher.models.facts import model_facts
 from launcher.models.families import family_of
 from launcher.models.network import Network
 from launcher.models.precision import DTYPES
-from launcher.models.probe import choose_path, probe_batch
+from launcher.models.probe import Probe, probe_batch
 from launcher.objectives import OBJECTIVES
+from launcher.plan.kernels import choose_kernels, why_not_fused
 from launcher.plan.planner import FAST_PASS_TOKENS
 from launcher.preflight import Inputs
 from launcher.reports.run_folder import RunFolder
@@ -40,15 +42,20 @@ def evaluate(spec_or_run: Path, overrides: Sequence[str] = ()) -> Scores:
     sets = inputs.eval
 
     device = device_for(Place())
-    precision = spec.train.precision
-    dtype = DTYPES[describe_hardware(device, 1, 1).fastest_precision if precision == "auto" else precision]
+    hardware = describe_hardware(device, 1, 1)
+    precision = hardware.fastest_precision if spec.train.precision == "auto" else spec.train.precision
+    dtype = DTYPES[precision := "bf16" if precision == "fp8" else precision]
     with using_device(device, Place(), tf32=spec.train.tf32), torch.no_grad():
         model = trained.load(inputs.source, dtype) if trained else _starting_model(inputs, dtype)
         network = Network(model.to(device), dtype, device)
         longest = max(length for examples in sets.values() for length in examples.each("longest"))
-        facts = model_facts(network.family, longest)
+        fused = make_method(inputs.spec.method).fused_path(network.family)
+        facts = model_facts(network.family, longest, fusable=fused is not None)
         inputs.check_eval_tokens(facts.vocabulary)
-        choose_path(network, network, probe_batch(next(iter(sets.values()))[0], facts.vocabulary), facts.packing, bool)
+        fuses = not why_not_fused(spec, facts, facts.packing, stage=0)
+        kernels = choose_kernels(spec, facts, hardware, precision, fused=fuses, steps=0, tokens=0)
+        sample = probe_batch(next(iter(sets.values()))[0], facts.vocabulary)
+        Probe(network, network, sample).choose_path(facts.packing, replace(kernels, compiling="off"), fused)
         budget = spec.train.micro_batch_tokens
         cutter = Cutter(network.path.packing, FAST_PASS_TOKENS[device.type] if budget == "auto" else budget)
         objective = OBJECTIVES[spec.objective.type]()

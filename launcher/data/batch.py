@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from launcher.data.example import TokenSequence
-from launcher.ops.tree import Tree
+from launcher.ops.tree import Branch, Ranges, Tree, cut, extended, indices, moved
 
 SHORTEST_SHARED_PREFIX = 4  # gathering the keys of a shorter one costs more than computing it again
 
@@ -40,8 +40,9 @@ class Batch:
     target_sequences: Tensor  # [targets] an index into `sequences`
 
     def to(self, device: torch.device) -> Self:
-        moved = {name: value.to(device, non_blocking=True) for name, value in vars(self).items() if name != "sequences"}
-        return replace(self, **moved)
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        changes: dict[str, Any] = {name: moved(tensor, device) for name, tensor in tensors.items()}
+        return replace(self, **changes)
 
 
 def pack(sequences: Iterable[TokenSequence]) -> Batch:
@@ -49,18 +50,18 @@ def pack(sequences: Iterable[TokenSequence]) -> Batch:
     inputs = [sequence.inputs for sequence in sequences]
     paths: dict[int, NDArray[np.int64]] = {}
     tokens, positions, branches = [], [], []
-    previous, path, slots = inputs[0][:0], np.arange(0), 0
+    previous, slots = inputs[0][:0], 0
+    path: Ranges = ()
     for index in sorted(range(len(inputs)), key=lambda index: sort_key(inputs[index])):
         ids = inputs[index]
         shared = shared_length(previous, ids)
-        new = len(ids) - shared
-        previous, path = ids, np.concatenate([path[:shared], np.arange(slots, slots + new)])
-        paths[index] = path
-        if new:
+        own = slice(slots, slots + len(ids) - shared)
+        previous, path, slots = ids, extended(cut(path, 0, shared), own), own.stop
+        paths[index] = indices(path)
+        if shared < len(ids):
             tokens.append(ids[shared:])
             positions.append(np.arange(shared, len(ids)))
-            branches.append((path, new))
-            slots += new
+            branches.append(Branch(own, path))
 
     def joined(parts: list[np.ndarray]) -> Tensor:
         return torch.from_numpy(np.concatenate(parts).astype(np.int64, copy=False))
@@ -70,7 +71,7 @@ def pack(sequences: Iterable[TokenSequence]) -> Batch:
         sequences=sequences,
         tokens=joined(tokens),
         positions=joined(positions),
-        tree=Tree.of(branches),
+        tree=Tree(branches),
         target_slots=joined([paths[index][places - 1] for index, places in enumerate(targets)]),
         target_labels=joined([sequence.ids[places] for sequence, places in zip(sequences, targets, strict=True)]),
         target_sequences=joined([np.full(len(places), index) for index, places in enumerate(targets)]),

@@ -11,6 +11,7 @@ from launcher.data.batch import Batch
 from launcher.data.cache import ExampleSet
 from launcher.data.cutting import Cutter, slots_needed
 from launcher.data.example import Example
+from launcher.data.order import generator, grouped_order, prefix_groups
 from launcher.plan.facts import DataFacts
 from launcher.spec.job import TrainSpec
 
@@ -33,19 +34,22 @@ class Steps:
         self._examples = examples
         self._train = train
         self._per_epoch = math.ceil(len(examples) / train.batch_size)
+        self._groups = prefix_groups(examples) if train.order == "by_prefix" else None
         self._order = (-1, np.arange(0))
 
     def examples(self, number: int) -> list[Example]:
         """Steps count from 1."""
         epoch, index = divmod(number - 1, self._per_epoch)
         if self._order[0] != epoch:
-            order = np.arange(len(self._examples))
-            if self._train.shuffle:
-                # RandomState, as NumPy promises to keep its stream and not that of the newer Generator.
-                np.random.RandomState([self._train.seed, epoch]).shuffle(order)
-            self._order = (epoch, order)
+            self._order = (epoch, self._epoch_order(epoch))
         size = self._train.batch_size
         return [self._examples[row] for row in self._order[1][index * size : (index + 1) * size]]
+
+    def _epoch_order(self, epoch: int) -> np.ndarray:
+        rng = generator(self._train.seed, epoch) if self._train.shuffle else None
+        if self._groups is not None:
+            return grouped_order(self._groups, self._train.batch_size, rng)
+        return rng.permutation(len(self._examples)) if rng else np.arange(len(self._examples))
 
     def prepared(self, first: int, last: int, cutter: Cutter) -> Iterator[Step]:
         """Steps `first` to `last`. Each is packed while the one before it runs."""

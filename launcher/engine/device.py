@@ -13,8 +13,10 @@ import psutil
 import torch
 
 from launcher.errors import InputError
+from launcher.files import cache_folder
 from launcher.plan.facts import Hardware
 from launcher.spawn.environment import Place
+from launcher.spec.job import Precision
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -31,13 +33,21 @@ def device_for(place: Place) -> torch.device:
 def describe_hardware(device: torch.device, ranks: int, local_ranks: int) -> Hardware:
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
-        return Hardware("cuda", ranks, properties.total_memory, "bf16" if properties.major >= 8 else "fp16")
+        ampere, ada = ((properties.major, properties.minor) >= generation for generation in ((8, 0), (8, 9)))
+        precision: Precision = "bf16" if ampere else "fp16"
+        return Hardware("cuda", ranks, properties.total_memory, precision, has_flash=ampere, has_fp8=ada)
     limit = Path("/sys/fs/cgroup/memory.max")
     limits = [int(text) for text in (limit.read_text().split() if limit.exists() else ()) if text.isdigit()]
     memory = min([psutil.virtual_memory().total, *limits])
     # Without these instructions bf16 is emulated, and many times slower than fp32.
     has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return Hardware("cpu", ranks, memory // local_ranks, "bf16" if has_bf16 else "fp32")
+    return Hardware(
+        "cpu",
+        ranks,
+        memory // local_ranks,
+        "bf16" if has_bf16 else "fp32",
+        has_onednn=torch.backends.mkldnn.is_available(),
+    )
 
 
 @contextmanager
@@ -45,6 +55,7 @@ def using_device(device: torch.device, place: Place, *, tf32: bool) -> Iterator[
     """A notebook gets its own settings and random numbers back afterwards."""
     threads, matmul = torch.get_num_threads(), torch.backends.cuda.matmul
     fp32_precision = matmul.fp32_precision
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("inductor")))
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.reset_peak_memory_stats(device)

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from launcher.errors import InputError
 from launcher.files import read_json, write_json
-from launcher.spec.job import ModelSpec, Precision
+from launcher.spec.job import ModelSpec, TrainPrecision
 from launcher.spec.methods import MethodSpec
 
 FORMAT = 1
@@ -24,7 +24,7 @@ class Description:
     model: ModelSpec
     model_digest: str
     method: MethodSpec
-    precision: Precision
+    precision: TrainPrecision
     form: dict[str, Any]
     """How a prompt is written for the trained model."""
     stop_ids: list[int]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from launcher.models.families import Family
+from launcher.models.paths import Path
 from launcher.models.weights import ReadWhole
 from launcher.state import Stateful
 
@@ -29,6 +30,10 @@ class Method(Stateful, ABC):
     def base_dtype(self, compute: torch.dtype | None) -> torch.dtype | None:
         """What the model is loaded in. None is the precision that it is stored in."""
         return compute
+
+    def fused_path(self, family: Family) -> type[Path] | None:
+        """A faster path than the general ones, if the method has one for this model. Asked after `apply`."""
+        return None
 
     @abstractmethod
     def apply(self, family: Family, setup: Setup) -> None:

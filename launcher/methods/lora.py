@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from launcher.errors import InputError
 from launcher.methods.base import Method, Setup
+from launcher.methods.lora_fused import FusedPath, can_fuse
 from launcher.methods.lora_layer import LoraLinear
 from launcher.methods.targets import ALL_LINEAR, layer_of, matching
 from launcher.methods.token_rows import train_token_rows
 from launcher.models.families import Family, linear_sizes
+from launcher.models.paths import Path
 from launcher.models.weights import replace_parameter
 from launcher.spec.methods import LoraSpec, parse_layers
 
@@ -39,6 +41,9 @@ class Lora(Method):
             layer = LoraLinear(linears[name], self.spec.r, self.spec.alpha, self.spec.dropout, parts[name], generator)
             model.set_submodule(name, layer)
         train_token_rows(family, setup)
+
+    def fused_path(self, family: Family) -> type[Path] | None:
+        return FusedPath if can_fuse(family) else None
 
     def _targets(self, family: Family, linears: dict[str, nn.Module], saved: set[nn.Module]) -> list[str]:
         chosen: set[str] = set()

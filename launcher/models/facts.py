@@ -11,7 +11,7 @@ from launcher.models.weights import count_parameters, whole_shape
 from launcher.plan.facts import ModelFacts
 
 
-def model_facts(family: Family, longest: int) -> ModelFacts:
+def model_facts(family: Family, longest: int, *, fusable: bool) -> ModelFacts:
     """The method must have been applied. `longest` is the longest example's length."""
     model, layers = family.model, family.layers
     embedding: Any = family.embedding
@@ -28,6 +28,7 @@ def model_facts(family: Family, longest: int) -> ModelFacts:
         width=width,
         layer_outputs=outputs // max(1, len(layers)),
         vocabulary=vocabulary,
+        fusable=fusable,
         skips_modules=family.skips_modules,
     )
     limit = family.packing_limit(longest)

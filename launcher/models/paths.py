@@ -13,6 +13,8 @@ from launcher.data.example import TokenSequence
 from launcher.models import tree_backend
 from launcher.models.families import Family
 from launcher.ops.loss import cross_entropy_sum
+from launcher.ops.matrices import MatrixPair
+from launcher.plan.kernels import Kernels
 from launcher.spec.job import Packing
 
 
@@ -20,12 +22,15 @@ class Path(ABC):
     name: ClassVar[str]
     packing: ClassVar[Packing]
 
-    def __init__(self, family: Family) -> None:
-        self.family = family
+    def __init__(self, family: Family, kernels: Kernels | None = None) -> None:
+        self.family, self.kernels = family, kernels or Kernels()
 
     def attention(self) -> str | None:
         """The attention backend that the model must be set to. None for its own."""
         return None
+
+    def settle(self) -> None:
+        """No other path will be taken, so free what only they would need."""
 
     @abstractmethod
     def logits(self, batch: Batch) -> Tensor:
@@ -70,6 +75,7 @@ class PackedPath(Path):
 
     name = "packed"
     packing: ClassVar[Packing] = "packed"
+    head_matrix: MatrixPair | None = None
 
     def attention(self) -> str | None:
         return tree_backend.NAME
@@ -82,7 +88,7 @@ class PackedPath(Path):
             # With no mask, transformers would guess at sequence boundaries from the positions.
             attention_mask=torch.ones_like(batch.tokens[None], dtype=torch.bool),
             use_cache=False,
-            prefix_tree=batch.tree,
+            prefix_tree=(batch.tree, self.kernels.flash),
         )
         return output[0][0][batch.target_slots]
 
@@ -90,9 +96,14 @@ class PackedPath(Path):
         return self.family.logit_transform(self.family.head(self.hidden(batch)).float())
 
     def loss(self, batch: Batch, dtype: torch.dtype) -> Tensor:
-        head = self.family.head
+        return self.head_loss(self.hidden(batch), batch.target_labels, dtype)
+
+    def head_loss(self, hidden: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
+        head, transform = self.family.head, self.family.logit_transform
         if type(head) is not nn.Linear and not hasattr(head, "low_rank"):
-            return super().loss(batch, dtype)
-        hidden = self.hidden(batch)
+            return F.cross_entropy(transform(head(hidden).float()), labels, reduction="sum")
         products = [(hidden, head.weight), *([head.low_rank(hidden)] if hasattr(head, "low_rank") else [])]
-        return cross_entropy_sum(products, head.bias, batch.target_labels, self.family.logit_transform, dtype)
+        compiled = self.kernels.compiling != "off"
+        return cross_entropy_sum(
+            products, head.bias, labels, transform, dtype, first=self.head_matrix, compiled=compiled
+        )

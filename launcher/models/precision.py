@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from launcher.spec.job import Precision
+from launcher.spec.job import TrainPrecision
 
-DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES: dict[TrainPrecision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES["fp8"] = torch.bfloat16  # all but the frozen products
 # Element-wise operations promote by themselves. These would refuse mixed inputs, or hand on half precision.
 _WITH_WEIGHTS = {"linear", "addmm", "matmul", "__matmul__", "mm", "bmm", "baddbmm", "einsum", "conv1d"}
 _WITH_WEIGHTS |= {"layer_norm", "rms_norm", "group_norm", "grouped_mm", "_grouped_mm"}

@@ -1,22 +1,31 @@
 """Choosing the fastest path that gives the stock model's result."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from launcher.data.batch import Batch, pack
 from launcher.data.example import Example, TokenSequence
+from launcher.errors import InputError
 from launcher.models.network import Forward, Network
 from launcher.models.paths import PackedPath, PaddedPath, Path, SinglePath
 from launcher.models.precision import relative_error
+from launcher.models.weights import trainable_parameters
+from launcher.ops.attention import AttentionOptions, tree_attention
+from launcher.plan.kernels import Kernels
 from launcher.spec.job import Packing
 
 log = logging.getLogger(__name__)
 
 PATHS: list[type[Path]] = [PackedPath, PaddedPath]  # fastest first
 TOLERANCE = 2e-3  # in fp32, paths differ by about 1e-5, and by up to 1e-3 in TF32
+# Gradients of so few tokens are noisy in half precision. A kernel that is wrong is off by about 1.
+GRADIENT_TOLERANCE = {torch.float32: 0.02, torch.float16: 0.3, torch.bfloat16: 0.3}
 PROMPT_TOKENS, ANSWER_TOKENS = 10, 4
 
 
@@ -38,29 +47,113 @@ def probe_batch(example: Example, vocabulary: int) -> Batch:
     return pack(TokenSequence.of([], variant.tolist()) for variant in variants)
 
 
-def choose_path(
-    network: Network, forward: Forward, batch: Batch, best: Packing, on_all_ranks: Callable[[bool], bool]
-) -> str | None:
-    """Set the network's path. Returns why, if it packs worse than `best`. Every rank must make the call."""
-    allowed = get_args(Packing)[get_args(Packing).index(best) :]
-    candidates = [kind(network.family) for kind in PATHS if kind.packing in allowed]
-    network.take(SinglePath(network.family))
-    if not candidates:
-        return None
-    reason = None
-    with network.evaluating():
-        expected = forward(lambda network: network.exact_logits(batch))
-        for path in candidates:
-            try:
-                network.take(path)
-                error = relative_error(forward(lambda network: network.exact_logits(batch)), expected)
-                problem = f"it differs from the stock model by {error:.2g}" if error > TOLERANCE else None
-            except Exception as failure:  # a model's own code can fail in any way on inputs that it never expected
-                log.debug("The %s path failed.", path.name, exc_info=True)
-                problem = str(failure).strip().partition("\n")[0] or type(failure).__name__
-            if on_all_ranks(problem is None):
-                return reason if path.packing != best else None
-            reason = f"the {path.name} path cannot serve this model: {problem or 'it fails on another rank'}"
-            log.info("%s%s.", reason[0].upper(), reason[1:])
-    network.take(SinglePath(network.family))
-    return reason
+@dataclass
+class Probe:
+    """Every rank must run it, and all come to the same path."""
+
+    network: Network
+    forward: Forward
+    batch: Batch
+    on_all_ranks: Callable[[bool], bool] = bool
+
+    def choose_path(self, best: Packing, kernels: Kernels, fused: type[Path] | None = None) -> str | None:
+        """Set the network's path. Returns why, if it packs worse than `best`."""
+        network, reason = self.network, None
+        with network.evaluating():
+            network.take(SinglePath(network.family))
+            allowed = [kind for kind in PATHS if kind.packing in get_args(Packing)[get_args(Packing).index(best) :]]
+            expected = self._exact_logits() if allowed else torch.empty(0)
+            for kind in allowed:
+                if not (problem := self._problem(f"The {kind.name} path", self._try_exactly, kind, expected)):
+                    break
+                reason = f"the {kind.name} path cannot serve this model: {problem}"
+            else:
+                network.take(SinglePath(network.family))
+            if network.path.packing == "packed":
+                self._speed_up(kernels, fused, expected)
+        if kernels.matrices == "fp8" and network.path.kernels.matrices != "fp8":
+            raise InputError('train.precision: FP8 failed its check on this model and device. Set it to "bf16".')
+        network.path.settle()
+        return reason
+
+    def _speed_up(self, kernels: Kernels, fused: type[Path] | None, expected: Tensor) -> None:
+        network = self.network
+        if kernels.flash and self._problem("Flash attention", self._try_flash):
+            kernels = replace(kernels, flash=False)
+        network.take(general := PackedPath(network.family, Kernels(flash=kernels.flash)))
+        if not (fused and kernels.fused):
+            return
+        allowed = TOLERANCE + 3 * relative_error(self.forward(lambda network: network.logits(self.batch)), expected)
+        gradient = self._gradient()
+        eager = replace(kernels, compiling="off")
+        for attempt in dict.fromkeys([kernels, eager, replace(eager, matrices="plain")]):
+            name = f"The {fused.name} path ({attempt.matrices} weights, compiling {attempt.compiling})"
+            if not self._problem(name, self._try_fused, fused, attempt, expected, allowed, gradient):
+                return
+        network.take(general)
+
+    def _problem(self, subject: str, attempt: Callable[..., str | None], *arguments: object) -> str | None:
+        try:
+            problem = attempt(*arguments)
+        except Exception as failure:  # a model's own code, a kernel or a compiler can fail in any way
+            log.debug("%s failed.", subject, exc_info=True)
+            problem = str(failure).strip().partition("\n")[0] or type(failure).__name__
+        if self.on_all_ranks(problem is None):
+            return None
+        log.info("%s is not used: %s.", subject, problem := problem or "it fails on another rank")
+        return problem
+
+    def _try_exactly(self, kind: type[Path], expected: Tensor) -> str | None:
+        self.network.take(kind(self.network.family))
+        return _excess("it differs from the stock model", relative_error(self._exact_logits(), expected), TOLERANCE)
+
+    def _try_fused(
+        self, kind: type[Path], kernels: Kernels, expected: Tensor, allowed: float, gradient: Tensor
+    ) -> str | None:
+        self.network.take(kind(self.network.family, kernels))
+        error = relative_error(self.forward(lambda network: network.logits(self.batch)), expected)
+        tolerance = GRADIENT_TOLERANCE[self.network.dtype] * (2 if kernels.matrices == "fp8" else 1)
+        # A graph is recorded on its second run, and replayed on its third.
+        errors = [_distance([self._gradient()], [gradient]) for _ in range(3 if kernels.compiling == "graphs" else 1)]
+        return _excess("it differs from the stock model", error, allowed) or _excess(
+            "its gradient differs", max(errors), tolerance
+        )
+
+    def _try_flash(self) -> str | None:
+        config, network = self.network.family.config, self.network
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        outer, *inputs = (
+            torch.randn(
+                len(self.batch.tokens), heads, size, dtype=network.dtype, device=network.device
+            ).requires_grad_()
+            for heads in (4, 4, 2, 2)
+        )
+
+        def results(options: AttentionOptions) -> list[Tensor]:
+            with torch.enable_grad():
+                output = tree_attention(inputs[0], inputs[1], inputs[2], self.batch.tree, options)
+                return [output.detach(), *torch.autograd.grad(output, inputs, outer)]
+
+        cases = [AttentionOptions(size**-0.5, window) for window in (None, 3)]
+        error = max(_distance(results(replace(options, flash=True)), results(options)) for options in cases)
+        return _excess("it differs from plain attention", error, 0.05)
+
+    def _exact_logits(self) -> Tensor:
+        return self.forward(lambda network: network.exact_logits(self.batch))
+
+    def _gradient(self) -> Tensor:
+        """Past the engine, which would take it for part of a step. Nothing is sharded where a fused path is tried."""
+        with torch.enable_grad():
+            loss = self.network.forward(lambda network: network.loss(self.batch))
+            gradients = torch.autograd.grad(loss, list(trainable_parameters(self.network).values()))
+        return torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def _distance(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    errors = [(a - b).float().norm() / b.float().norm().clamp(min=1e-30) for a, b in zip(found, expected, strict=True)]
+    return float(torch.stack(errors).nan_to_num(nan=torch.inf).max())
+
+
+def _excess(what: str, error: float, tolerance: float) -> str | None:
+    log.debug("Probe: %s by %.2g, and %.2g is allowed.", what, error, tolerance)
+    return f"{what} by {error:.2g}" if error > tolerance else None

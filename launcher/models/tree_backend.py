@@ -38,7 +38,7 @@ def _attend(
     value: Tensor,
     attention_mask: Any,
     *,
-    prefix_tree: Tree,
+    prefix_tree: tuple[Tree, bool],
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
@@ -49,10 +49,11 @@ def _attend(
         raise NotImplementedError("its attention mask is not a causal one")
     if unknown := [name for name, item in others.items() if isinstance(item, Tensor) and name not in _HARMLESS]:
         raise NotImplementedError(f"its attention takes {', '.join(unknown)}")
-    options = AttentionOptions(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
+    tree, flash = prefix_tree
+    options = AttentionOptions(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout, flash)
     # Under autocast, rotary positions and norms leave queries and keys in fp32.
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    return tree_attention(query, key, value, prefix_tree, options)[None], None
+    return tree_attention(query, key, value, tree, options)[None], None
 
 
 AttentionInterface.register(NAME, _attend)

@@ -1,12 +1,18 @@
 """Cross-entropy and its gradient in one pass over chunks of targets, so that all logits never exist at once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from launcher.ops.gradients import with_gradients
+from launcher.ops.matrices import MatrixPair, matrix_pair
 from launcher.plan.memory import LOSS_CHUNK_TARGETS
+
+CPU_ROWS_IN_FP32 = 16  # few enough to stay in the cache
 
 
 @dataclass(frozen=True)
@@ -27,71 +33,58 @@ Product = tuple[Tensor, Tensor]
 
 
 def cross_entropy_sum(
-    products: list[Product], bias: Tensor | None, labels: Tensor, transform: LogitTransform, dtype: torch.dtype
+    products: list[Product],
+    bias: Tensor | None,
+    labels: Tensor,
+    transform: LogitTransform,
+    dtype: torch.dtype,
+    *,
+    first: MatrixPair | None = None,
+    compiled: bool = False,
 ) -> Tensor:
-    """The loss summed over targets, in fp32. The products are computed in `dtype`."""
-    factors = [factor for product in products for factor in product]
-    return _CrossEntropy.apply(labels, transform, dtype, torch.is_grad_enabled(), bias, *factors)
+    """The loss summed over targets, in fp32. The products are computed in `dtype`; `first` is the first one's weight."""
+    training, device = torch.is_grad_enabled(), labels.device
+    sources = [*(factor for product in products for factor in product), *([] if bias is None else [bias])]
+    gradients = [torch.zeros_like(x, dtype=torch.float32) if training and x.requires_grad else None for x in sources]
+    total = torch.zeros((), device=device)
+    chunks = max(1, -(-len(labels) // LOSS_CHUNK_TARGETS[device.type]))
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        cast = [(inputs.to(dtype), weight.to(dtype)) for inputs, weight in products]
+        matrices = [matrix_pair(weight) for _, weight in cast]
+        matrices[0] = first or matrices[0]
+        for start, stop in pairwise(len(labels) * index // chunks for index in range(chunks + 1)):
+            logits = matrices[0][0].times(cast[0][0][start:stop])
+            for inputs, weight in cast[1:]:
+                logits.addmm_(inputs[start:stop], weight.T)
+            if bias is not None:
+                logits += bias
+            rows = CPU_ROWS_IN_FP32 if device.type == "cpu" else max(1, len(logits))
+            for part in zip(logits.split(rows), labels[start:stop].split(rows), strict=True):
+                total += _kernel(compiled and training)(*part, transform, training)
+            for index, (inputs, _) in enumerate(cast):
+                if (d_inputs := gradients[2 * index]) is not None:
+                    d_inputs[start:stop] = matrices[index][1].times(logits)
+                if (d_weight := gradients[2 * index + 1]) is not None:
+                    d_weight += logits.T @ inputs[start:stop]
+            if bias is not None and (d_bias := gradients[-1]) is not None:
+                d_bias += logits.sum(0, dtype=torch.float32)
+    return with_gradients(total, gradients, sources)
 
 
-class _CrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        labels: Tensor,
-        transform: LogitTransform,
-        dtype: torch.dtype,
-        training: bool,
-        bias: Tensor | None,
-        *factors: Tensor,
-    ) -> Tensor:
-        def gradient_for(tensor: Tensor | None) -> Tensor | None:
-            wanted = training and tensor is not None and tensor.requires_grad
-            return torch.zeros_like(tensor, dtype=torch.float32) if wanted and tensor is not None else None
-
-        bias_gradient, *gradients = ctx.gradients = [gradient_for(tensor) for tensor in (bias, *factors)]
-        cast = [factor.to(dtype) for factor in factors]
-        products = list(zip(cast[::2], cast[1::2], gradients[::2], gradients[1::2], strict=True))
-        total = torch.zeros((), dtype=torch.float32, device=labels.device)
-        size = LOSS_CHUNK_TARGETS[labels.device.type]
-        with torch.autocast(labels.device.type, enabled=False):
-            for chunk in (slice(start, start + size) for start in range(0, len(labels), size)):
-                logits = cast[0][chunk] @ cast[1].T
-                for inputs, weight, _, _ in products[1:]:
-                    logits.addmm_(inputs[chunk], weight.T)
-                if bias is not None:
-                    logits += bias
-                loss, slope = _loss_and_slope(logits, labels[chunk], transform, training)
-                total += loss
-                if slope is None:
-                    continue
-                if bias_gradient is not None:
-                    bias_gradient += slope.sum(0, dtype=torch.float32)
-                for inputs, weight, input_gradient, weight_gradient in products:
-                    if input_gradient is not None:
-                        input_gradient[chunk] = slope @ weight
-                    if weight_gradient is not None:
-                        weight_gradient += slope.T @ inputs[chunk]
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return None, None, None, None, *(None if gradient is None else gradient.mul_(outer) for gradient in gradients)
+def _loss_in_place(logits: Tensor, labels: Tensor, transform: LogitTransform, training: bool) -> Tensor:
+    """The summed loss. In training, `logits: [targets, vocabulary]` are replaced by its gradient for them."""
+    scores, labels = transform(logits.float()), labels[:, None]
+    probabilities = scores.softmax(-1)
+    # By way of the likeliest token, whose probability cannot underflow, so that one pass of exponentials is enough.
+    loss = (scores.amax(-1) - probabilities.amax(-1).log() - scores.gather(1, labels)[:, 0]).sum()
+    if training:
+        slope = probabilities.scatter_add_(1, labels, scores.new_full(labels.shape, -1))
+        if transform.softcap:
+            slope *= 1 - (scores / transform.softcap) ** 2
+        logits.copy_(slope if transform.scale == 1 else slope * transform.scale)
+    return loss
 
 
-def _loss_and_slope(
-    logits: Tensor, labels: Tensor, transform: LogitTransform, training: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The summed loss, and its gradient for `logits: [targets, vocabulary]`, which is written over them."""
-    scores = transform(logits.float())
-    log_probabilities = scores.log_softmax(-1)
-    loss = -log_probabilities.gather(1, labels[:, None]).sum()
-    if not training:
-        return loss, None
-    slope = log_probabilities.exp_().scatter_add_(1, labels[:, None], scores.new_full((len(labels), 1), -1))
-    if transform.softcap:
-        slope *= 1 - (scores / transform.softcap) ** 2
-    if transform.scale != 1:
-        slope *= transform.scale
-    return loss, logits.copy_(slope)
+@cache
+def _kernel(compiled: bool) -> Callable[..., Tensor]:
+    return torch.compile(_loss_in_place, dynamic=True) if compiled else _loss_in_place

@@ -1,20 +1,53 @@
 """The layout of a prefix tree in a flat row of slots."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+
+Ranges = tuple[slice, ...]
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, as any other copy waits for all that the GPU has queued."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def size_of(ranges: Ranges) -> int:
+    return sum(part.stop - part.start for part in ranges)
+
+
+def cut(ranges: Ranges, start: int, stop: int) -> Ranges:
+    """Items `start` to `stop` of the ranges laid end to end."""
+    kept, offset = [], 0
+    for part in ranges:
+        low, high = max(part.start, part.start + start - offset), min(part.stop, part.start + stop - offset)
+        if low < high:
+            kept.append(slice(low, high))
+        offset += part.stop - part.start
+    return tuple(kept)
+
+
+def extended(ranges: Ranges, part: slice) -> Ranges:
+    if ranges and ranges[-1].stop == part.start:
+        return (*ranges[:-1], slice(ranges[-1].start, part.stop))
+    return (*ranges, part) if part.stop > part.start else ranges
+
+
+def indices(ranges: Ranges) -> np.ndarray:
+    return np.concatenate([np.arange(part.start, part.stop) for part in ranges])
 
 
 @dataclass(frozen=True)
 class Branch:
-    """The slots that one sequence adds. They attend to its whole path, which ends with them."""
+    """Slots in a row, and the keys that they attend to, which end with their own."""
 
     slots: slice
-    keys: slice  # of `Tree.key_slots`
+    path: Ranges
 
     @property
     def length(self) -> int:
@@ -22,27 +55,55 @@ class Branch:
 
     @property
     def depth(self) -> int:
-        """How many tokens it takes over from earlier sequences."""
-        return int(self.keys.stop - self.keys.start) - self.length
+        """How many tokens come before its first."""
+        return size_of(self.path) - self.length
+
+    def blocks(self, size: int, window: int | None) -> Iterator["Branch"]:
+        """The branch in runs of about `size` slots, each with only the keys that it can see."""
+        starts = range(0, max(1, self.length - size // 4), size)  # a short rest joins the run before it
+        for start, stop in zip(starts, [*starts[1:], self.length], strict=True):
+            first_key = max(0, self.depth + start - window + 1) if window else 0
+            slots = slice(self.slots.start + start, self.slots.start + stop)
+            yield Branch(slots, cut(self.path, first_key, self.depth + stop))
 
 
 @dataclass(frozen=True)
+class VariableLengths:
+    """A tree as flash attention takes it: each branch with its own copy of its path."""
+
+    key_rows: Tensor | None  # [keys]; None if the keys are in place already
+    query_starts: Tensor  # [branches + 1] int32
+    key_starts: Tensor  # [branches + 1] int32
+    longest_query: int
+    longest_key: int
+
+
 class Tree:
-    branches: tuple[Branch, ...]
-    key_slots: Tensor  # [keys] each branch's path, one after the other
+    """One branch for each sequence that adds slots. Keys may have `past` rows before the slots' own."""
 
-    @classmethod
-    def of(cls, paths: list[tuple[NDArray[np.int64], int]]) -> Self:
-        """Each path comes with the number of slots at its end that it adds."""
-        branches, slots, keys = [], 0, 0
-        for path, new in paths:
-            branches.append(Branch(slice(slots, slots + new), slice(keys, keys + len(path))))
-            slots, keys = slots + new, keys + len(path)
-        return cls(tuple(branches), torch.from_numpy(np.concatenate([path for path, _ in paths])))
+    def __init__(self, branches: list[Branch], past: int = 0) -> None:
+        self.branches, self.past = branches, past
+        self._blocks: dict[tuple[int, int | None], list[Branch]] = {}
+        self._lengths: dict[torch.device, VariableLengths] = {}
 
-    def to(self, device: torch.device, *, non_blocking: bool = False) -> Self:
-        return replace(self, key_slots=self.key_slots.to(device, non_blocking=non_blocking))
+    @cached_property
+    def slots(self) -> int:
+        return int(self.branches[-1].slots.stop)
 
-    def path(self, values: Tensor, branch: Branch) -> Tensor:
-        """The rows of `values: [slots, ...]` that a branch attends to."""
-        return values[self.key_slots[branch.keys]] if branch.depth else values[branch.slots]
+    def blocks(self, size: int, window: int | None) -> list[Branch]:
+        if (size, window) not in self._blocks:
+            self._blocks[size, window] = [block for branch in self.branches for block in branch.blocks(size, window)]
+        return self._blocks[size, window]
+
+    def variable_lengths(self, device: torch.device) -> VariableLengths:
+        if device not in self._lengths:
+            queries, keys = [b.length for b in self.branches], [size_of(b.path) for b in self.branches]
+
+            rows = torch.from_numpy(indices(tuple(part for branch in self.branches for part in branch.path)))
+            starts = [
+                moved(torch.tensor([0, *accumulate(sizes)], dtype=torch.int32), device) for sizes in (queries, keys)
+            ]
+            self._lengths[device] = VariableLengths(
+                None if queries == keys else moved(rows, device), starts[0], starts[1], max(queries), max(keys)
+            )
+        return self._lengths[device]

@@ -17,9 +17,12 @@ EXAMPLE_MODEL = ModelFacts(
     width=4096,
     layer_outputs=43_008,
     vocabulary=128_256,
+    fusable=True,
 )
 EXAMPLE_DATA = DataFacts(examples=50_000, tokens=10_000_000, supervised_tokens=7_000_000, longest=2048, shared=0.1)
-EXAMPLE_HARDWARE = Hardware("cuda", ranks=8, memory_bytes=80 << 30, fastest_precision="bf16")
+EXAMPLE_HARDWARE = Hardware(
+    "cuda", ranks=8, memory_bytes=80 << 30, fastest_precision="bf16", has_flash=True, has_fp8=True
+)
 
 
 def example_configs() -> dict[str, dict[str, Any]]:

@@ -19,6 +19,7 @@ class ModelFacts:
     packing: Packing = "packed"
     """The best packing that the architecture allows."""
     packing_reason: str = "no padding, and common prefixes are computed once"
+    fusable: bool = False
     skips_modules: bool = False
     """Which modules run depends on the tokens, as with experts that are separate modules."""
 
@@ -40,3 +41,6 @@ class Hardware:
     memory_bytes: int
     """For one rank."""
     fastest_precision: Precision
+    has_flash: bool = False
+    has_fp8: bool = False
+    has_onednn: bool = False

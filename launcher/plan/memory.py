@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from launcher.plan.facts import Hardware, ModelFacts
-from launcher.spec.job import Offload, Packing, Precision, Stage
+from launcher.plan.kernels import Kernels
+from launcher.spec.job import Offload, Packing, Stage, TrainPrecision
 
 RUNTIME_BYTES = {"cpu": 500 << 20, "cuda": 1 << 30}  # libraries, or the CUDA context and its workspaces
-LOSS_CHUNK_TARGETS = {"cpu": 256, "cuda": 2048}
+LOSS_CHUNK_TARGETS = {"cpu": 512, "cuda": 2048}
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,20 @@ class Memory:
 
 
 def estimate_memory(
-    model: ModelFacts, hardware: Hardware, precision: Precision, packing: Packing, layout: Layout, tokens: int
+    model: ModelFacts,
+    hardware: Hardware,
+    precision: TrainPrecision,
+    packing: Packing,
+    layout: Layout,
+    kernels: Kernels,
+    tokens: int,
 ) -> Memory:
-    """`tokens` is the most that one pass holds."""
+    """`tokens` is the most whose activations are held at once."""
     value_bytes = 4 if precision == "fp32" else 2
     trainable = 4 * model.trainable_parameters
     weights = trainable + value_bytes * (model.total_parameters - model.trainable_parameters)
+    if kernels.matrices != "plain":  # both keep a second copy, for the backward pass
+        weights += value_bytes * (model.total_parameters - model.trainable_parameters)
     gradients = trainable // (hardware.ranks if layout.stage >= 2 else 1)
     # Two moments; from stage 1 on, a third copy holds the rank's own part of the weights.
     optimizer = 2 * trainable if layout.stage == 0 else 3 * trainable // hardware.ranks
@@ -50,9 +59,11 @@ def estimate_memory(
         gathered = 2 * 4 * model.largest_module_parameters
         weights = gathered + (0 if on_host == "all" else weights // hardware.ranks)
 
-    layer = value_bytes * (2 * model.layer_outputs + 8 * model.width)
+    # Values that a layer keeps for one token. The model's own layers keep more, and some of them in fp32.
+    layer = value_bytes * (3 * model.layer_outputs // 2 + (2 if kernels.fused else 14) * model.width)
     kept = model.layers - layout.recompute_layers
     activations = tokens * ((kept + 1) * layer + layout.recompute_layers * 4 * model.width)
     with_logits = min(tokens, LOSS_CHUNK_TARGETS[hardware.device]) if packing == "packed" else 2 * tokens
-    activations += with_logits * model.vocabulary * (4 + 2 * value_bytes)
+    cached = packing == "packed" and hardware.device == "cpu"  # only a few rows are ever in fp32
+    activations += with_logits * model.vocabulary * (value_bytes if cached else 8 + value_bytes)
     return Memory(weights, gradients, optimizer, activations, RUNTIME_BYTES[hardware.device])

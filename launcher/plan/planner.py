@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, get_args
 
 from launcher.errors import InputError
 from launcher.plan.facts import DataFacts, Hardware, ModelFacts
+from launcher.plan.kernels import Kernels, choose_kernels, why_not_fused
 from launcher.plan.memory import Layout, Memory, estimate_memory
 from launcher.plan.schedule import Schedule
 from launcher.plan.user_config import UserConfig
 from launcher.plan.zero import render_zero_config
 from launcher.spec import JobSpec
-from launcher.spec.job import Offload, Packing, Precision, Stage, ZeroSpec
+from launcher.spec.job import Offload, Packing, Stage, TrainPrecision, ZeroSpec
 
 USABLE_MEMORY = 0.9
 # A CPU is fastest while a pass stays in its caches, and a GPU once the products hide the kernel launches.
 FAST_PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
 SMALLEST_PASS_TOKENS = {"cpu": 256, "cuda": 2048}
+PIECED_PASS_TOKENS = 8192  # memory then depends on the pieces, not on the pass
 FROM_SPEC = "set in the spec"
 SHARDINGS: list[tuple[Stage, Offload]] = [
     (0, "none"),
@@ -37,9 +39,10 @@ class Plan:
     model: ModelFacts
     data: DataFacts
     schedule: Schedule
-    precision: Precision
+    precision: TrainPrecision
     packing: Packing
     layout: Layout
+    kernels: Kernels
     memory: Memory
     zero_config: dict[str, Any]
     reasons: dict[str, str]
@@ -62,6 +65,7 @@ class Plan:
             "ranks": self.hardware.ranks,
             "precision": self.precision,
             "packing": self.packing,
+            **asdict(self.kernels),
             **asdict(self.layout),
             "steps": self.schedule.steps,
             "warmup_steps": self.schedule.warmup_steps,
@@ -87,12 +91,37 @@ def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardw
         precision = hardware.fastest_precision
     packing, reasons["packing"] = _packing(spec, model)
 
+    schedule = Schedule.of(spec, data.examples)
     step_tokens = math.ceil(spec.train.batch_size / hardware.ranks) * data.longest
-    for layout in _layouts(spec, zero, model, data, hardware):
-        pass_tokens = min(max(layout.micro_batch_tokens, data.longest), step_tokens)
-        memory = estimate_memory(model, hardware, precision, packing, layout, pass_tokens)
-        if _fits(memory, hardware):
+    run_tokens = data.tokens * (1 - data.shared) * schedule.steps / schedule.steps_per_epoch / hardware.ranks
+
+    def options() -> Iterator[tuple[Layout, Kernels, Memory]]:
+        """Fastest first."""
+        for layout in _layouts(spec, zero, model, data, hardware):
+            unfused = why_not_fused(spec, model, packing, layout.stage)
+            if unfused and precision == "fp8":
+                continue
+            best = choose_kernels(
+                spec, model, hardware, precision, fused=not unfused, steps=schedule.steps, tokens=run_tokens
+            )
+            best = replace(best, recompute_layers=layout.recompute_layers)
+            tokens = min(max(layout.micro_batch_tokens, data.longest), step_tokens)
+            if best.piece_tokens:
+                tokens = min(tokens, max(best.piece_tokens, data.longest) + round(data.shared * best.piece_tokens))
+                if spec.train.micro_batch_tokens == "auto":
+                    layout = replace(layout, micro_batch_tokens=PIECED_PASS_TOKENS)
+            for kernels in [best, *[replace(best, matrices="plain")] * (best.matrices == "blocked")]:
+                yield layout, kernels, estimate_memory(model, hardware, precision, packing, layout, kernels, tokens)
+
+    choice = None
+    for choice in options():
+        if _fits(choice[2], hardware):
             break
+    if choice is None:
+        raise InputError(f'train.precision: "fp8" needs the fused block, but {why_not_fused(spec, model, packing, 3)}.')
+    layout, kernels, memory = choice
+    reasons["fused"] = why_not_fused(spec, model, packing, layout.stage) or "it fits this model and method"
+    reasons["compiling"] = "only where it repays its time" if spec.train.compile == "auto" else FROM_SPEC
 
     fitted = _fits(memory, hardware)
     for name, setting, reason in [
@@ -103,9 +132,7 @@ def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardw
     ]:
         reasons[name] = FROM_SPEC if setting != "auto" else reason if fitted else "the leanest, as nothing fits"
     config = user.merged_into(render_zero_config(spec, layout, model, hardware), spec, hardware.ranks)
-    return Plan(
-        hardware, model, data, Schedule.of(spec, data.examples), precision, packing, layout, memory, config, reasons
-    )
+    return Plan(hardware, model, data, schedule, precision, packing, layout, kernels, memory, config, reasons)
 
 
 def _fits(memory: Memory, hardware: Hardware) -> bool:

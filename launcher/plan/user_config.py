@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from launcher.errors import InputError
 from launcher.spec import JobSpec
-from launcher.spec.job import Precision, ZeroSpec
+from launcher.spec.job import Precision, TrainPrecision, ZeroSpec
 from launcher.spec.settings import read_settings
 
 SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
@@ -54,7 +54,7 @@ class UserConfig:
         except ValidationError:
             self._refuse("zero_optimization.stage", f"is {stage}", "Use 0 to 3, or 1 to 3 with offload")
 
-    def precision(self, wanted: Literal["auto", Precision], fastest: Precision) -> Literal["auto", Precision]:
+    def precision(self, wanted: Literal["auto", TrainPrecision], fastest: Precision) -> Literal["auto", TrainPrecision]:
         """The spec's precision, or the one that the file chooses where the spec leaves it open."""
         halves: tuple[Precision, ...] = ("bf16", "fp16")
         enabled = {half: self._section(half).get("enabled", "auto") for half in halves}
@@ -63,7 +63,7 @@ class UserConfig:
         if wanted == "auto" and enabled.get(fastest) is False:
             wanted = "fp32"
         for half in halves:
-            if wanted != "auto" and enabled[half] not in ("auto", half == wanted):
+            if wanted != "auto" and enabled[half] not in ("auto", half == wanted.replace("fp8", "bf16")):
                 self._refuse(f"{half}.enabled", f'contradicts train.precision "{wanted}"')
         return wanted
 

@@ -21,6 +21,7 @@ from launcher.spec.section import (
 )
 
 Precision = Literal["fp32", "bf16", "fp16"]
+TrainPrecision = Literal[Precision, "fp8"]
 Stage = Literal[0, 1, 2, 3]
 Offload = Literal["none", "optimizer", "all"]
 Packing = Literal["packed", "padded", "single"]
@@ -90,7 +91,9 @@ class TrainSpec(Section):
     """Seeds the order of examples, new weights and dropout."""
     shuffle: bool = True
     """Draw a new order for each epoch."""
-    precision: Literal["auto", Precision] = "auto"
+    order: Literal["independent", "by_prefix"] = "independent"
+    """`by_prefix` puts examples with the same long prefix into one step. It is faster, and changes the result."""
+    precision: Literal["auto", TrainPrecision] = "auto"
     """What products are computed in. `auto` is bf16 where the device has it, else fp16 on a GPU and fp32 on a CPU."""
     tf32: bool = False
     """Let a GPU compute fp32 products in TF32."""
@@ -102,6 +105,10 @@ class TrainSpec(Section):
     """Layers whose activations are computed again in the backward pass. `auto` is as few as memory allows."""
     packing: Literal["auto", Packing] = "auto"
     """How examples meet in a pass. `auto` is the first of these that matches the stock model."""
+    fused: bool = True
+    """Use the fused decoder block where it fits."""
+    compile: Literal["auto", "graphs"] | bool = "auto"
+    """Compile the fused block. `auto` does on a GPU if the run is long enough. `graphs` adds CUDA graphs."""
 
 
 class ZeroSpec(Section):

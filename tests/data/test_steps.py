@@ -9,6 +9,7 @@ from launcher.data.batch import pack
 from launcher.data.cutting import Cutter, slots_needed
 from launcher.data.example import Example, Origin, TokenSequence
 from launcher.data.steps import Steps
+from launcher.ops.tree import indices
 from launcher.spec.job import TrainSpec
 from tests.support.trees import prefix_trees
 
@@ -22,7 +23,7 @@ def test_each_target_sees_exactly_its_own_prefix(sequences):
     batch = pack(sequences)
     seen = {}
     for branch in batch.tree.branches:
-        path = batch.tree.path(batch.tokens, branch).tolist()
+        path = batch.tokens[indices(branch.path)].tolist()
         seen |= {
             slot: path[: branch.depth + n + 1] for n, slot in enumerate(range(branch.slots.start, branch.slots.stop))
         }
@@ -73,3 +74,14 @@ def test_each_epoch_holds_every_example_once_and_keeps_its_short_step(shuffle):
     assert sorted(row for step in epoch(1) for row in step) == list(range(10))
     assert epoch(1) == epoch(1)
     assert (epoch(0) != epoch(1)) == (epoch(0) != epoch(0, seed=1)) == shuffle
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_by_prefix_keeps_a_document_with_its_questions(shuffle):
+    guide = list(range(100))
+    examples = as_examples(TokenSequence.of(guide + [row % 6] * 40 + [row], [1]) for row in range(24))
+    steps = Steps(examples, TrainSpec(batch_size=8, order="by_prefix", shuffle=shuffle))
+    epochs = [[[e.origin.row for e in steps.examples(3 * epoch + n)] for n in (1, 2, 3)] for epoch in (0, 1)]
+    assert sorted(row for step in epochs[0] for row in step) == list(range(24))
+    assert all(len({row % 6 for row in step}) == 2 for epoch in epochs for step in epoch)
+    assert (epochs[0] != epochs[1]) == shuffle

@@ -3,7 +3,6 @@
 import json
 from functools import cache
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,7 +14,8 @@ from launcher.data.batch import pack
 from launcher.data.example import Example, Origin, TokenSequence
 from launcher.models.network import Network
 from launcher.models.paths import PackedPath
-from launcher.models.probe import choose_path, probe_batch
+from launcher.models.probe import Probe, probe_batch
+from launcher.plan.kernels import Kernels
 from tests.support import oracle, tiny
 from tests.support.trees import prefix_trees
 
@@ -29,18 +29,13 @@ def stock_and_packed(name):
     return tiny.make_model(name), network
 
 
-def stock_loss(model, sequences):
-    logits = torch.cat([model(torch.tensor(s.ids[None]).long()).logits[0, :-1] for s in sequences])
-    return F.cross_entropy(logits, torch.tensor(np.concatenate([s.labels[1:] for s in sequences])).long())
-
-
 @pytest.mark.parametrize("name", [*tiny.PACKED, "granite", "mixtral"])
 @settings(max_examples=8)
 @given(sequences=prefix_trees())
 def test_packed_loss_and_gradients_equal_the_stock_models(name, sequences):
     stock, network = stock_and_packed(name)
     batch = pack(sequences)
-    loss, expected = network.loss(batch) / len(batch.target_labels), stock_loss(stock, sequences)
+    loss, expected = network.loss(batch) / len(batch.target_labels), oracle.sequence_loss(stock, sequences)
     torch.testing.assert_close(loss, expected, rtol=0, atol=1e-5)
     gradients = [torch.autograd.grad(value, list(m.parameters())) for value, m in ((loss, network), (expected, stock))]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=2e-5)
@@ -92,7 +87,7 @@ def test_the_default_targets_export_to_peft(jobs, model_folder, name):
 def probed(model, dtype=torch.float32):
     network = Network(model.to(dtype), dtype, CPU)
     example = Example((TokenSequence.of(list(range(5, 20)), [30, 31, 32]),), Origin("test", 1))
-    reason = choose_path(network, network, probe_batch(example, tiny.VOCABULARY), "packed", bool)
+    reason = Probe(network, network, probe_batch(example, tiny.VOCABULARY)).choose_path("packed", Kernels())
     return network.path.packing, reason
 
 

@@ -55,6 +55,15 @@ def mean_loss(model, examples):
     return F.cross_entropy(answer_logits(model, examples), labels)
 
 
+def sequence_loss(model, sequences):
+    """For sequences with any tokens supervised."""
+    ids, labels = (
+        [torch.tensor(getattr(s, name), device=model.device).long() for s in sequences] for name in ("ids", "labels")
+    )
+    logits = torch.cat([model(input_ids=row[None]).logits[0, :-1] for row in ids])
+    return F.cross_entropy(logits.float(), torch.cat([row[1:] for row in labels]))
+
+
 def plain_loop(model, examples, *, steps, batch_size, lr, max_norm=1.0, weight_decay=0.0):
     """Train in file order at a constant rate. Returns each step's loss and gradient norm."""
     parameters = [p for p in model.parameters() if p.requires_grad]

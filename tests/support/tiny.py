@@ -38,6 +38,7 @@ CONFIGS = {
     "qwen2": ("qwen2", _LLAMA),
     "qwen3": ("qwen3", _LLAMA | {"head_dim": 12}),
     "mistral": ("mistral", _LLAMA | {"sliding_window": 8}),
+    "gemma": ("gemma", _LLAMA | {"head_dim": 12}),
     "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0}),
     "gemma3": ("gemma3_text", _GEMMA),
     "phi3": ("phi3", _LLAMA | {"original_max_position_embeddings": 512}),

@@ -1,0 +1,98 @@
+"""Train with TRL or Unsloth. It runs in the peer's own environment: `python peer.py TASK.json`.
+
+Each step appends a line to the task's `metrics` file, with the keys that zerolora's own has.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+
+def load_model(task: dict[str, Any]) -> tuple[Any, Any]:
+    settings, rank = task["settings"], {"r": task["r"], "lora_alpha": task["alpha"], "target_modules": task["targets"]}
+    if task["peer"] == "unsloth":
+        os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+        import unsloth  # before the libraries that it patches
+
+    import peft
+    import torch
+    import transformers
+    from safetensors.torch import load_file
+
+    if task["peer"] == "unsloth":
+        recompute = "unsloth" if settings.get("gradient_checkpointing", True) else False
+        model, tokenizer = unsloth.FastLanguageModel.from_pretrained(
+            task["model"],
+            max_seq_length=task["longest"],
+            dtype=torch.bfloat16,
+            load_in_4bit=False,
+            use_exact_model_name=True,
+            use_gradient_checkpointing=recompute,
+        )
+        model = unsloth.FastLanguageModel.get_peft_model(model, use_gradient_checkpointing=recompute, **rank)
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(task["model"])
+        base = transformers.AutoModelForCausalLM.from_pretrained(task["model"], dtype=torch.bfloat16)
+        model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **rank))
+    peft.set_peft_model_state_dict(model, load_file(Path(task["adapter"], "adapter_model.safetensors")))
+    return model, tokenizer
+
+
+def main(task: dict[str, Any]) -> None:
+    model, tokenizer = load_model(task)
+
+    import datasets
+    import torch
+    import transformers
+    import trl
+
+    gpu = torch.cuda.is_available()
+
+    class Record(transformers.TrainerCallback):
+        def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+            if "loss" in logs:
+                line = {"train/loss": float(logs["loss"]), "train/grad_norm": float(logs["grad_norm"])}
+                line |= {"perf/unix_time": time.time(), "gpu_bytes": torch.cuda.max_memory_allocated() if gpu else 0}
+                with Path(task["metrics"]).open("a") as file:
+                    print(json.dumps(line), file=file)
+
+    class InFileOrder(trl.SFTTrainer):
+        def _get_train_sampler(self, *_: Any) -> Any:
+            return torch.utils.data.SequentialSampler(self.train_dataset)
+
+    rows = [json.loads(line) for line in Path(task["rows"]).read_text().splitlines()]
+    for row in rows:
+        row["completion_mask"] = [int(label != -100) for label in row["labels"]]
+    settings = dict(task["settings"])
+    rows_per_pass = settings.pop("rows_per_pass")
+    config = trl.SFTConfig(
+        output_dir=str(Path(task["metrics"]).parent),
+        per_device_train_batch_size=rows_per_pass,
+        gradient_accumulation_steps=task["batch_size"] // rows_per_pass,
+        max_steps=task["steps"],
+        learning_rate=task["lr"],
+        lr_scheduler_type="constant",
+        warmup_steps=0,
+        weight_decay=0.0,
+        max_grad_norm=1.0,
+        optim="adamw_torch_fused",
+        bf16=True,
+        use_cpu=not gpu,
+        max_length=None if settings.get("padding_free") else task["longest"],
+        completion_only_loss=True,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        **settings,
+    )
+    dataset = datasets.Dataset.from_list(rows)
+    InFileOrder(
+        model=model, args=config, train_dataset=dataset, processing_class=tokenizer, callbacks=[Record()]
+    ).train()
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1]).read_text()))

@@ -1,0 +1,200 @@
+"""The fused path: LoRA through our own decoder block, in place of the model's layers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from launcher.data.batch import Batch
+from launcher.data.pieces import Piece, split
+from launcher.methods.lora_layer import LoraLinear
+from launcher.models.blocks import BlockParts, block_parts, has_fused_blocks, linears_of, rotation_for
+from launcher.models.families import Family
+from launcher.models.paths import PackedPath
+from launcher.ops.attention import tree_attention
+from launcher.ops.block import bucket, halves
+from launcher.ops.elementwise import Rotation
+from launcher.ops.gradients import GradientSums, with_gradients
+from launcher.ops.matrices import BlockedMatrix, PlainMatrix, matrix_pair
+from launcher.ops.projection import Frozen, Projection
+from launcher.plan.kernels import Kernels, MatrixForm
+
+MOST_TRUNKS = 3  # examples that each extend the one before would otherwise go one at a time
+
+
+def can_fuse(family: Family) -> bool:
+    """Whether the layers are of a known form, and hold nothing trainable but adapters."""
+    if not has_fused_blocks(family):
+        return False
+    linears = [linear for layer in family.layers for group in linears_of(layer) for linear in group]
+    adapters = {id(p) for linear in linears if isinstance(linear, LoraLinear) for p in (linear.lora_A, linear.lora_B)}
+    return bool(adapters) and {id(p) for p in family.layers.parameters() if p.requires_grad} == adapters
+
+
+def _adapters(group: list[Any]) -> list[LoraLinear]:
+    return [linear for linear in group if isinstance(linear, LoraLinear)]
+
+
+def _cut(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    parts = flat.split([rows * columns for rows, columns in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _joined(group: list[Any], form: MatrixForm) -> tuple[Frozen, Frozen]:
+    """For scoring and for training. Scores are those of the model as it is exported, whose base is not in FP8."""
+    weight, adapted, start = torch.cat([linear.weight.data for linear in group]), [], 0
+    for linear in group:
+        stop = start + linear.out_features
+        if form != "blocked":  # views of the one matrix, so that it takes no more memory
+            linear.weight.data = weight[start:stop]
+        if isinstance(linear, LoraLinear):
+            adapted.append((start, stop, len(linear.lora_A)))
+        start = stop
+    bias = None if group[0].bias is None else torch.cat([linear.bias.data for linear in group])
+    training = Frozen(matrix_pair(weight, form), bias, tuple(adapted))
+    return replace(training, weight=matrix_pair(weight)) if form == "fp8" else training, training
+
+
+class FusedPath(PackedPath):
+    name: ClassVar[str] = "fused"
+
+    def __init__(self, family: Family, kernels: Kernels) -> None:
+        super().__init__(family, kernels)
+        groups = [linears_of(layer) for layer in family.layers]
+        self._blocks = [block_parts(family, layer) for layer in family.layers]
+        self._frozen = [[_joined(group, kernels.matrices) for group in layer] for layer in groups]
+        self._adapters = [[_adapters(group) for group in layer] for layer in groups]
+        self._dtype = groups[0][0][0].weight.dtype
+        inside = {id(parameter) for parameter in family.layers.parameters()}
+        self._others = [p for p in family.model.parameters() if p.requires_grad and id(p) not in inside]
+        if kernels.matrices == "blocked" and not family.head.weight.requires_grad:
+            # The backward product gains too little to be worth a copy.
+            self.head_matrix = BlockedMatrix(family.head.weight.data), PlainMatrix(family.head.weight.data.T)
+
+    def settle(self) -> None:
+        layers = self.family.layers
+        weights = {id(linear.weight) for layer in layers for group in linears_of(layer) for linear in group}
+        for parameter in self.family.model.parameters():
+            if id(parameter) in weights and self.kernels.matrices == "blocked":
+                parameter.data = parameter.new_full((), torch.nan).expand(parameter.shape)  # any use of it would show
+            elif id(parameter) not in weights and not parameter.requires_grad and parameter.is_cpu:
+                parameter.data = parameter.data.clone()  # one weight left in the mapped file keeps all of it in memory
+        self._blocks = [block_parts(self.family, layer) for layer in layers]
+        if self.head_matrix:
+            self.head_matrix = self.head_matrix[0], PlainMatrix(self.family.head.weight.data.T)
+
+    def hidden(self, batch: Batch) -> Tensor:
+        return self._run(batch, self._flat(self._matrices()), [])[0]
+
+    def loss(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+        if not self.kernels.piece_tokens:
+            return super().loss(batch, dtype)
+        matrices = self._matrices()
+        flat = self._flat([matrix.detach() for matrix in matrices]).requires_grad_(torch.is_grad_enabled())
+        sums = GradientSums([flat, *self._others])
+        self._add_in_pieces(batch, self.kernels.piece_tokens, sums, [])
+        joined, *others = sums.gradients
+        parts = [None] * len(matrices) if joined is None else _cut(joined, [matrix.shape for matrix in matrices])
+        return with_gradients(sums.total, [*parts, *others], [*matrices, *self._others])
+
+    def _add_in_pieces(self, whole: Batch | Piece, size: int, sums: GradientSums, trunks: list[GradientSums]) -> None:
+        """`trunks` hold the keys and values of what comes before `whole`, and collect the gradients for them."""
+
+        def forward(piece: Batch | Piece) -> tuple[Tensor, list[Tensor]]:
+            hidden, states = self._run(piece, sums.inputs[0], [trunk.inputs for trunk in trunks])
+            return self.head_loss(hidden, piece.target_labels, self._dtype), states
+
+        trunk, pieces = split(whole, size) if len(trunks) < MOST_TRUNKS else (None, [])
+        if not pieces:
+            sums.add(forward(whole)[0], also=trunks)
+        elif not trunk:
+            for piece in pieces:
+                self._add_in_pieces(piece, size, sums, trunks)
+        else:
+            loss, states = forward(trunk)
+            own = GradientSums([tensor.detach().requires_grad_(tensor.requires_grad) for tensor in states])
+            for piece in pieces:
+                self._add_in_pieces(piece, size, sums, [*trunks, own])
+            sums.add(loss + with_gradients(own.total, own.gradients, states), also=trunks)
+
+    def _matrices(self) -> list[Tensor]:
+        """For each projection: its As, with their scale, and then its Bs."""
+        matrices = []
+        for group in chain.from_iterable(self._adapters):
+            matrices += [linear.lora_A * linear.scaling for linear in group]
+            matrices += [linear.spread(linear.lora_B) for linear in group]
+        return matrices
+
+    def _flat(self, matrices: list[Tensor]) -> Tensor:
+        """As one vector, so that one operation casts them and a projection's As lie side by side."""
+        return torch.cat([matrix.flatten() for matrix in matrices]).to(self._dtype)
+
+    def _projections(self, flat: Tensor) -> list[list[Projection]]:
+        """Each layer's four."""
+        shapes = [
+            shape
+            for group in chain.from_iterable(self._adapters)
+            if group
+            for shape in (
+                (sum(len(linear.lora_A) for linear in group), group[0].in_features),
+                *((linear.out_features, len(linear.lora_A)) for linear in group),
+            )
+        ]
+        matrices = iter(_cut(flat, shapes))
+
+        def projection(forms: tuple[Frozen, Frozen], group: list[LoraLinear]) -> Projection:
+            frozen = forms[torch.is_grad_enabled()]
+            if not group:
+                return Projection(frozen)
+            dropout = group[0].lora_dropout
+            return Projection(
+                frozen, next(matrices), tuple(next(matrices) for _ in group), dropout.p * dropout.training
+            )
+
+        return [list(map(projection, *layer)) for layer in zip(self._frozen, self._adapters, strict=True)]
+
+    def _run(self, batch: Batch | Piece, flat: Tensor, trunks: list[list[Tensor]]) -> tuple[Tensor, list[Tensor]]:
+        """The head's input for the targets, and each layer's keys and values in turn. `trunks` hold the same."""
+        family, kernels, slots = self.family, self.kernels, len(batch.tokens)
+        padding = (0, bucket(slots) - slots if kernels.compiling == "graphs" else 0)
+        if kernels.compiling == "graphs":
+            torch.compiler.cudagraph_mark_step_begin()
+        x, positions = family.embedding(F.pad(batch.tokens, padding)).to(self._dtype), F.pad(batch.positions, padding)
+        rotations = {rope: rotation_for(family, rope, x, positions) for rope in {block.rope for block in self._blocks}}
+        states = []
+        with torch.autocast(x.device.type, enabled=False):
+            for index, (block, projections) in enumerate(zip(self._blocks, self._projections(flat), strict=True)):
+                past = [trunk[2 * index : 2 * index + 2] for trunk in trunks]
+                arguments = (x, batch, block, projections, rotations[block.rope], past)
+                if index < kernels.recompute_layers and torch.is_grad_enabled():
+                    x, *own = checkpoint(self._layer, *arguments, use_reentrant=False)
+                else:
+                    x, *own = self._layer(*arguments)
+                states += own
+        return family.model.base_model.norm(x), states
+
+    def _layer(
+        self,
+        x: Tensor,
+        batch: Batch | Piece,
+        block: BlockParts,
+        projections: list[Projection],
+        by: Rotation,
+        past: list[list[Tensor]],
+    ) -> tuple[Tensor, ...]:
+        before, after = halves(self.kernels.compiling if torch.is_grad_enabled() else "off")
+        slots, padding = len(batch.tokens), len(x) - len(batch.tokens)
+        query, *own = (states[:slots] if padding else states for states in before(x, block.form, projections[0], by))
+        key, value = (torch.cat(parts) for parts in zip(*past, own, strict=True)) if past else own
+        options = replace(block.attention, flash=self.kernels.flash)
+        attended = tree_attention(query, key, value, batch.tree, options).flatten(1)
+        if block is self._blocks[-1]:  # nothing reads this layer's other outputs
+            x, attended, after = x[batch.target_slots], attended[batch.target_slots], halves("off")[1]
+        elif padding:
+            attended = F.pad(attended, (0, 0, 0, padding))
+        return after(x, attended, block.form, *projections[1:]), *(own if self.kernels.piece_tokens else ())

@@ -1,0 +1,94 @@
+"""Norms, rotary positions and gated activations for frozen layers, each with as few passes over memory as it can."""
+
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Activation = Literal["silu", "gelu_pytorch_tanh"]
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1] + eps).rsqrt()
+        unit = (wide * scale).to(x.dtype)
+        ctx.save_for_backward(unit, scale.to(x.dtype), weight)
+        return (unit * weight).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
+        unit, scale, weight = ctx.saved_tensors
+        d_unit = (outer * weight).to(unit.dtype)
+        along = (d_unit * unit).sum(-1, keepdim=True)
+        return d_unit.addcmul_(unit, along, value=-1 / unit.shape[-1]).mul_(scale), None, None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Over the last dimension. The weight gets no gradient."""
+    return _RmsNorm.apply(x, weight, eps)
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, half: int, sign: int) -> Tensor:
+    swapped = torch.cat([x[..., half : 2 * half], x[..., :half], x[..., 2 * half :]], -1)
+    return (x * cos).addcmul_(swapped, sin, value=sign)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, half: int) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.half = half
+        return _turned(x, cos, sin, half, 1)
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turned(outer, cos, sin, ctx.half, -1), None, None, None
+
+
+Rotation = tuple[Tensor, Tensor, int]
+
+
+def rotation(cos: Tensor, sin: Tensor, dim: int) -> Rotation:
+    """From a model's tables, `[slots, rotated dimensions]`. Further dimensions, up to `dim`, stay as they are."""
+    half, rest = cos.shape[-1] // 2, (0, dim - cos.shape[-1])
+    signed = torch.cat([-sin[:, :half], sin[:, half:]], -1)
+    return F.pad(cos, rest, value=1)[:, None], F.pad(signed, rest)[:, None], half
+
+
+def rotate(x: Tensor, by: Rotation) -> Tensor:
+    """`x: [slots, heads, dim]`"""
+    return _Rotate.apply(x, *by)
+
+
+class _SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, joined: Tensor) -> Tensor:
+        gate, up = joined.chunk(2, -1)
+        sigmoid = gate.sigmoid()
+        active = gate * sigmoid
+        output = active * up
+        if ctx.needs_input_grad[0]:
+            # up * silu'(gate) = output + sigmoid * (up - output), so the backward pass needs no exponential.
+            ctx.save_for_backward(torch.lerp(output, up, sigmoid), active)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # which cannot write into part of a tensor
+            return torch.cat([outer * slope for slope in ctx.saved_tensors], -1)
+        joined = outer.new_empty(len(outer), 2 * outer.shape[1])
+        for slope, part in zip(ctx.saved_tensors, joined.chunk(2, -1), strict=True):
+            torch.mul(outer, slope, out=part)
+        return joined
+
+
+def gated(joined: Tensor, activation: Activation) -> Tensor:
+    """`activation(gate) * up`, from the two side by side."""
+    if activation == "silu":
+        return _SwiGlu.apply(joined)
+    gate, up = joined.chunk(2, -1)
+    return F.gelu(gate, approximate="tanh") * up

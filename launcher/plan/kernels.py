@@ -1,0 +1,68 @@
+"""Which of the faster ways to compute a pass suit a job. The probe has the last word on each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from launcher.errors import InputError
+from launcher.plan.facts import Hardware, ModelFacts
+from launcher.spec import JobSpec
+from launcher.spec.job import Packing, Stage, TrainPrecision
+
+Compiling = Literal["off", "on", "graphs"]
+MatrixForm = Literal["plain", "blocked", "fp8"]
+
+CPU_PIECE_TOKENS = 512
+# Compiling takes about a minute. The run's length is guessed from its products, at a rate that a GPU can hold.
+COMPILE_REPAYS_SECONDS, GPU_FLOPS, SHORTEST_STEP_SECONDS = 300, 3e14, 0.1
+
+
+@dataclass(frozen=True)
+class Kernels:
+    fused: bool = False
+    """Our own decoder block stands in for the model's layers. All but `flash` apply to it alone."""
+    flash: bool = False
+    compiling: Compiling = "off"
+    matrices: MatrixForm = "plain"
+    piece_tokens: int | None = None
+    """Go forward and backward through a micro-batch in pieces of about this size."""
+    recompute_layers: int = 0
+
+
+def why_not_fused(spec: JobSpec, model: ModelFacts, packing: Packing, stage: Stage) -> str | None:
+    causes = {
+        "train.fused is false": not spec.train.fused,
+        "it serves LoRA on layers like Llama's": not model.fusable,
+        "the examples are not packed": packing != "packed",
+        "ZeRO stage 3 gathers weights through the model's own layers": stage == 3,
+        "model.dropout is on": spec.model.dropout,
+    }
+    return next((cause for cause, holds in causes.items() if holds), None)
+
+
+def choose_kernels(
+    spec: JobSpec,
+    model: ModelFacts,
+    hardware: Hardware,
+    precision: TrainPrecision,
+    *,
+    fused: bool,
+    steps: int,
+    tokens: float,
+) -> Kernels:
+    """`tokens` is all that one rank computes in the run."""
+    flash = hardware.has_flash and precision != "fp32"
+    if precision == "fp8" and not hardware.has_fp8:
+        raise InputError('train.precision: "fp8" needs a GPU with FP8 units, such as an H100 or L40S. Use "bf16".')
+    if not fused:
+        return Kernels(flash=flash)
+
+    on_cpu = hardware.device == "cpu"
+    seconds = max(4 * model.total_parameters * tokens / GPU_FLOPS, SHORTEST_STEP_SECONDS * steps)
+    # On a CPU, compiled blocks are no faster. Without them, casting to FP8 costs more than it saves.
+    repays = not on_cpu and (seconds > COMPILE_REPAYS_SECONDS or precision == "fp8")
+    choices: dict[bool | str, Compiling] = {"auto": "on" if repays else "off", True: "on", False: "off"}
+    compiling = choices.get(spec.train.compile, "graphs")
+    # Pieces are back-propagated before the loss scale is applied, which fp16 cannot do without.
+    eager_cpu = on_cpu and compiling == "off" and precision != "fp16"
+    matrices: MatrixForm = "fp8" if precision == "fp8" else "blocked" if eager_cpu and hardware.has_onednn else "plain"
+    return Kernels(True, flash, compiling, matrices, CPU_PIECE_TOKENS if eager_cpu else None)

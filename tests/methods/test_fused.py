@@ -1,0 +1,241 @@
+"""The fused block gives the gradients of peft on the stock model."""
+
+import json
+from dataclasses import replace
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from launcher import InputError
+from launcher.data.batch import pack
+from launcher.data.example import Example, Origin, TokenSequence
+from launcher.methods.base import Setup
+from launcher.methods.lora import Lora
+from launcher.methods.lora_fused import FusedPath, can_fuse
+from launcher.methods.lora_layer import lora_layers
+from launcher.models.families import family_of
+from launcher.models.network import Network
+from launcher.models.paths import PackedPath
+from launcher.models.probe import Probe, probe_batch
+from launcher.ops import block
+from launcher.ops import loss as loss_ops
+from launcher.plan.kernels import Kernels
+from launcher.spec.methods import LoraSpec
+from tests.support import oracle, tiny
+from tests.support.oracle import sequence_loss
+from tests.support.trees import prefix_trees
+
+FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3", "phi3"]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+SEQUENCES = [TokenSequence.of([*range(5, 25), *range(30 + n % 2, 50)], list(range(60 + n, 90))) for n in range(5)]
+ALIGNED = {"hidden_size": 64, "intermediate_size": 96}  # for flash attention and FP8
+
+
+def ours(name, dtype=torch.float32, device="cpu", changes=None, **lora):
+    model = tiny.make_model(name, **(changes or {})).to(device)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().to(dtype)  # the same values in every precision
+    Lora(LoraSpec(r=4, **lora)).apply(family_of(model), Setup())
+    for layer in lora_layers(model).values():
+        layer.lora_B.data.normal_(std=0.01)
+    return Network(model.to(device), dtype, torch.device(device))
+
+
+def gradient(loss, model):
+    parameters = sorted((name, p) for name, p in model.named_parameters() if p.requires_grad)
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, [p for _, p in parameters])])
+
+
+def peft_gradient(name, network, sequences, dtype=torch.float32, changes=None):
+    stock, layers = tiny.make_model(name, **(changes or {})), lora_layers(network.model)
+    for parameter in stock.parameters():
+        parameter.data = parameter.data.bfloat16().to(dtype)
+    model = peft.get_peft_model(stock, peft.LoraConfig(r=4, lora_alpha=32, target_modules=list(layers))).to(
+        network.device
+    )
+    state = {f"base_model.model.{n}.weight": p.data for n, p in network.model.named_parameters() if p.requires_grad}
+    peft.set_peft_model_state_dict(model, state)
+    with torch.autocast(network.device.type, dtype, enabled=dtype != torch.float32):
+        loss = sequence_loss(model, sequences)
+    return loss.item(), gradient(loss, model)
+
+
+def our_gradient(network, sequences, kernels=None):
+    if kernels:
+        network.take(FusedPath(network.family, kernels) if kernels.fused else PackedPath(network.family, kernels))
+        network.path.settle()
+    batch = pack(sequences)
+    loss = network(lambda network: network.loss(batch)) / len(batch.target_labels)
+    return loss.item(), gradient(loss, network.model)
+
+
+def assert_same(found, expected, tolerance=1e-4):
+    assert found[0] == pytest.approx(expected[0], abs=tolerance)
+    assert (found[1] - expected[1]).norm() <= tolerance * expected[1].norm()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@settings(max_examples=8)
+@given(
+    sequences=prefix_trees(most_sequences=10),
+    kernels=st.builds(
+        Kernels,
+        fused=st.just(True),
+        matrices=st.sampled_from(["blocked", "plain"]),
+        piece_tokens=st.sampled_from([5, 20, None]),
+        recompute_layers=st.integers(0, 2),
+    ),
+)
+def test_fp32_gradients_equal_pefts_on_random_trees(name, sequences, kernels):
+    network = ours(name)
+    expected = peft_gradient(name, network, sequences)
+    assert_same(our_gradient(network, sequences, kernels), expected)
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [{"targets": ["q_proj", "v_proj"]}, {"targets": ["k_proj", "up_proj"], "layers": "1"}, {"targets": "down_proj"}],
+    ids=str,
+)
+def test_some_targets_only(lora):
+    network = ours("qwen2", **lora)
+    expected = peft_gradient("qwen2", network, SEQUENCES)
+    assert_same(our_gradient(network, SEQUENCES, Kernels(True, matrices="blocked", piece_tokens=10)), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "lora"),
+    [
+        ("phi3", {"partial_rotary_factor": 0.5}, {"enable_lora": [True, False, True]}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}, {"modules_to_save": ["embed_tokens", "model.norm"]}),
+        ("llama_tied", {}, {"targets": ["all-linear", "lm_head"]}),
+    ],
+)
+def test_further_forms_equal_the_general_path(name, changes, lora):
+    network = ours(name, changes=changes, **lora)
+    expected = our_gradient(network, SEQUENCES)  # each sequence alone through the stock layers
+    assert_same(our_gradient(network, SEQUENCES, Kernels(True, matrices="blocked", piece_tokens=10)), expected)
+
+
+def test_the_gradient_under_dropout_is_that_of_the_loss_under_the_same_masks():
+    network = ours("llama", dropout=0.3).train()
+    network.take(FusedPath(network.family, Kernels(True, piece_tokens=10, recompute_layers=1)))
+
+    def seeded():
+        torch.manual_seed(3)
+        return our_gradient(network, SEQUENCES)
+
+    loss, slope = seeded()
+    assert abs(loss - our_gradient(network, SEQUENCES)[0]) > 1e-4
+    parameters = [p for _, p in sorted((n, p) for n, p in network.model.named_parameters() if p.requires_grad)]
+    start, losses = torch.nn.utils.parameters_to_vector(parameters), []
+    for step in (1e-3, -1e-3):
+        torch.nn.utils.vector_to_parameters(start + step * F.normalize(slope, dim=0), parameters)
+        losses.append(seeded()[0])
+    assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(slope.norm().item(), rel=5e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_bf16_is_within_twice_the_stock_models_own_rounding(name, fused, device):
+    changes = ALIGNED | {"head_dim": 16}
+    network = ours(name, torch.bfloat16, device, changes)
+    exact, stock = (
+        peft_gradient(name, network, SEQUENCES, dtype, changes)[1] for dtype in (torch.float32, torch.bfloat16)
+    )
+    cpu = Kernels(
+        fused, matrices="blocked" if torch.ops.mkldnn._is_mkldnn_bf16_supported() else "plain", piece_tokens=40
+    )
+    found = our_gradient(network, SEQUENCES, cpu if device == "cpu" else Kernels(fused, flash=True))[1]
+    assert (found - exact).norm() <= 2 * (stock - exact).norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_fp8_is_close_in_training_and_off_in_scoring(device):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("no FP8 units")
+    network = ours("llama", torch.bfloat16, device, ALIGNED | {"initializer_range": 0.05})
+    expected = our_gradient(network, SEQUENCES, Kernels(True))
+    with torch.no_grad():
+        scored = network.loss(pack(SEQUENCES))
+    found = our_gradient(network, SEQUENCES, Kernels(True, matrices="fp8"))
+    assert 0.02 < (found[1] - expected[1]).norm() / expected[1].norm() < 0.2
+    with torch.no_grad():
+        assert network.loss(pack(SEQUENCES)) == scored
+
+
+@pytest.mark.parametrize(("name", "matrices"), [("llama", "plain"), ("gemma3", "plain"), ("llama", "fp8")])
+def test_each_half_traces_as_one_graph_and_padding_to_a_bucket_changes_nothing(monkeypatch, name, matrices):
+    traced = [torch.compile(half, backend="aot_eager", fullgraph=True) for half in block.halves("off")]
+    monkeypatch.setattr("launcher.methods.lora_fused.halves", lambda how: block.halves(how) if how == "off" else traced)
+    monkeypatch.setattr(
+        "launcher.ops.loss._kernel",
+        lambda _, eager=loss_ops._loss_in_place: torch.compile(
+            eager, backend="aot_eager", fullgraph=True, dynamic=True
+        ),
+    )
+    network = ours(name, changes=ALIGNED | {"head_dim": 16})
+    found = our_gradient(network, SEQUENCES, Kernels(True, matrices=matrices, compiling="graphs"))
+    monkeypatch.undo()
+    assert_same(found, our_gradient(network, SEQUENCES, Kernels(True, matrices=matrices)))
+    torch.compiler.reset()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiling", ["on", "graphs"])
+def test_compiled_blocks_equal_eager_ones_over_passes_of_several_sizes(compiling):
+    network = ours("llama", torch.bfloat16, "cuda", ALIGNED)
+    passes, kernels = [SEQUENCES, SEQUENCES[:2]] * 3, Kernels(True, flash=True)
+    expected = [our_gradient(network, sequences, kernels) for sequences in passes]
+    network.take(FusedPath(network.family, replace(kernels, compiling=compiling)))
+    for sequences, wanted in zip(passes, expected, strict=True):
+        assert_same(our_gradient(network, sequences), wanted, 0.08)
+
+
+def probed(network, kernels):
+    example = Example((SEQUENCES[0],), Origin("test", 1))
+    Probe(network, network, probe_batch(example, tiny.VOCABULARY)).choose_path("packed", kernels, FusedPath)
+    return network.path.name, network.path.kernels
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_probe_accepts_the_fused_block(name, dtype):
+    assert probed(ours(name, dtype), Kernels(True))[0] == "fused"
+
+
+def test_the_probe_falls_back_when_a_kernel_fails_or_disagrees(monkeypatch):
+    if not torch.cuda.is_available():  # the flash kernel then really fails
+        assert probed(ours("llama", torch.bfloat16), Kernels(True, flash=True)) == ("fused", Kernels(True))
+
+    network = ours("llama")
+    network.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: 1.05 * output)
+    assert probed(network, Kernels(True, matrices="blocked"))[0] == "packed"
+    assert our_gradient(network, SEQUENCES)[1].isfinite().all()
+
+    monkeypatch.setattr(
+        "launcher.ops.elementwise._Rotate.backward", staticmethod(lambda _, outer: (outer, None, None, None))
+    )
+    assert probed(ours("llama"), Kernels(True))[0] == "packed"
+    with pytest.raises(InputError, match="FP8"):
+        probed(ours("llama"), Kernels(True, matrices="fp8"))
+
+
+def test_trainable_norms_and_other_families_keep_the_general_path():
+    assert not can_fuse(ours("llama", modules_to_save="input_layernorm").family)
+    assert not can_fuse(ours("gpt2").family)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_job_takes_the_fused_path_and_ends_as_it_does_without(jobs, device):
+    if (device == "cuda") != torch.cuda.is_available():
+        pytest.skip("a job takes the GPU where there is one")
+    spec = jobs.spec(rows=tiny.make_rows(60), train={"batch_size": 60, "epochs": 3})
+    runs = [jobs.run(spec), jobs.run(jobs.elsewhere(spec, train={"fused": False}))]
+    assert [json.loads((run / "run_report.json").read_text())["path"] for run in runs] == ["fused", "packed"]
+    oracle.assert_curve(runs[0], [(m["train/loss"], m["train/grad_norm"]) for m in oracle.metrics(runs[1])], 1e-5)

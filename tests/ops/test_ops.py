@@ -1,0 +1,122 @@
+"""Attention and the loss against plain PyTorch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from launcher.data.batch import pack
+from launcher.data.example import TokenSequence
+from launcher.ops import attention
+from launcher.ops.attention import AttentionOptions, flash_attention, tree_attention
+from launcher.ops.block import bucket
+from launcher.ops.loss import LogitTransform, cross_entropy_sum
+from launcher.ops.tree import indices
+from tests.support.trees import prefix_trees
+
+WINDOWS = st.sampled_from([None, 1, 2, 7, 130, 200])
+
+
+def inputs_for(batch, dtype=torch.float64, device="cpu"):
+    torch.manual_seed(0)
+    return [
+        torch.randn(len(batch.tokens), heads, 16, dtype=dtype, device=device, requires_grad=True) for heads in (4, 2, 2)
+    ]
+
+
+def dense_attention(query, key, value, batch, options):
+    """One mask over all slots: a slot sees those on its path that are no deeper, and within the window."""
+    mask = torch.zeros(len(query), len(query), dtype=torch.bool)
+    for branch in batch.tree.branches:
+        mask[branch.slots, indices(branch.path)] = True
+    behind = batch.positions[:, None] - batch.positions
+    mask &= (behind >= 0) & (behind < (options.window or len(query)))
+    scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)) * options.scale
+    scores = torch.tanh(scores / options.softcap) * options.softcap if options.softcap else scores
+    weights = scores.masked_fill(~mask.to(query.device), -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, value.repeat_interleave(2, 1))
+
+
+def assert_same_with_gradients(found, expected, inputs, tolerance=1e-5):
+    outer = torch.randn_like(expected)
+    results = [[x.double(), *torch.autograd.grad(x, inputs, outer.to(x.dtype))] for x in (found, expected)]
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+@given(prefix_trees(most_new=300), WINDOWS, st.sampled_from([None, 1.5]), st.sampled_from([0, 1024]))
+def test_blocked_attention_equals_one_dense_mask(sequences, window, softcap, kept):
+    batch, options = pack(sequences), AttentionOptions(0.3, window, softcap)
+    inputs = inputs_for(batch)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(attention.MOST_KEYS_KEPT, "cpu", kept)
+        found = tree_attention(*inputs, batch.tree, options)
+    assert_same_with_gradients(found, dense_attention(*inputs, batch, options), inputs)
+
+
+def test_attention_dropout_uses_one_mask_in_both_passes():
+    batch = pack([TokenSequence.of([], range_) for range_ in (list(range(7)), [0, 1, 2, 3, 9, 9])])
+
+    def seeded(*inputs):
+        torch.manual_seed(1)
+        return tree_attention(*inputs, batch.tree, AttentionOptions(0.3, dropout=0.4))
+
+    assert torch.autograd.gradcheck(seeded, inputs_for(batch), atol=1e-5, fast_mode=True)
+
+
+def test_what_attention_keeps_grows_linearly():
+    def kept_bytes(length):
+        batch, sizes = pack([TokenSequence.of([], [1] * (length + 1))]), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.nbytes), lambda _: None):
+            tree_attention(*inputs_for(batch, torch.float32), batch.tree, AttentionOptions(0.3))
+        return sum(sizes)
+
+    assert kept_bytes(4096) <= 2 * kept_bytes(2048)
+
+
+def documented_kernel(query, key, value, query_starts, key_starts, longest_query, longest_key, *, scale, window_size):
+    """What torch documents of `varlen_attn`, which runs only on a GPU, in the signature of torch 2.11."""
+    assert query_starts.dtype == key_starts.dtype == torch.int32
+    assert (longest_query, longest_key, window_size[1]) == (query_starts.diff().max(), key_starts.diff().max(), 0)
+    outputs = []
+    sizes = query_starts.diff().tolist(), key_starts.diff().tolist()
+    for q, k, v in zip(query.split(sizes[0]), key.split(sizes[1]), value.split(sizes[1]), strict=True):
+        mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+        mask = mask if window_size[0] < 0 else mask.triu(len(k) - len(q) - window_size[0])
+        outputs.append(F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), mask, scale=scale))
+    return torch.cat(outputs, 1).transpose(0, 1)
+
+
+@given(prefix_trees(), WINDOWS)
+def test_the_layout_for_flash_attention(sequences, window):
+    batch, options = pack(sequences), AttentionOptions(0.3, window)
+    inputs = inputs_for(batch)
+    found = flash_attention(*inputs, batch.tree, options, documented_kernel)
+    assert_same_with_gradients(found, dense_attention(*inputs, batch, options), inputs)
+
+
+@pytest.mark.gpu
+@settings(max_examples=10)
+@given(prefix_trees(most_new=300), WINDOWS, st.booleans())
+def test_attention_on_a_gpu(sequences, window, flash):
+    batch, options = pack(sequences), AttentionOptions(0.25, window, flash=flash)
+    inputs = inputs_for(batch, torch.float16, "cuda")
+    expected = dense_attention(*(x.double() for x in inputs), batch, options)
+    assert_same_with_gradients(tree_attention(*inputs, batch.tree, options), expected, inputs, 2e-2)
+
+
+@pytest.mark.parametrize("targets", [1, 17, 1100])
+@pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 3.0), LogitTransform(40.0)], ids=str)
+def test_the_chunked_loss_equals_cross_entropy(targets, transform):
+    torch.manual_seed(0)
+    shapes = [(targets, 8), (50, 8), (targets, 2), (50, 2), (50,)]
+    x, weight, low, up, bias = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    labels = torch.randint(50, (targets,))
+    found = cross_entropy_sum([(x, weight), (low, up)], bias, labels, transform, torch.float32) / targets
+    expected = F.cross_entropy(transform(x @ weight.T + low @ up.T + bias), labels)
+    assert_same_with_gradients(found, expected, inputs, 1e-4)
+
+
+@given(st.integers(1, 100_000))
+def test_buckets_waste_little(slots):
+    assert slots <= bucket(slots) == bucket(bucket(slots)) < max(slots + 64, 1.125 * slots + 1)
