@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from tempfile import mkdtemp
@@ -54,6 +54,7 @@ class Timing:
     first_step_seconds: float
     """From the start of the command."""
     peak_bytes: int
+    """Of the process on a CPU, and of its tensors on a GPU. Summed over ranks."""
     first_loss: float
     first_grad_norm: float
 
@@ -79,8 +80,7 @@ def run_zerolora(task: Task, overrides: list[str]) -> Timing:
     command = [sys.executable, "-m", "launcher", "train", str(folder / "spec.json"), *(f"--set={o}" for o in overrides)]
     timing = _timed(command, folder, folder / "run" / "metrics.jsonl", task)
     report = json.loads((folder / "run" / "run_report.json").read_text())
-    on_gpu = json.loads((folder / "run" / "plan.json").read_text())["device"] == "cuda"
-    return Timing(**asdict(timing) | {"peak_bytes": report["peak_memory_bytes"]}) if on_gpu else timing
+    return replace(timing, peak_bytes=report["peak_memory_bytes"] * report["ranks"])
 
 
 def run_peer(peer: str, python: Path, task: Task, settings: dict[str, Any]) -> Timing:
@@ -95,7 +95,7 @@ def _timed(command: list[str], folder: Path, metrics: Path, task: Task) -> Timin
     """By the clock between the ends of steps, so that logging and data loading count too."""
     started = time.time()
     with (folder / "output.log").open("w") as log:
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
+        process = subprocess.Popen(command, cwd=task.scratch, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SideFailed((folder / "output.log").read_text()[-3000:])

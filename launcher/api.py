@@ -1,5 +1,6 @@
 """`train`, for scripts, notebooks and the command line."""
 
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,12 @@ def run_rank(spec: JobSpec, place: Place, *, restart: bool, watch_parent: bool =
     """With `watch_parent`, the end of the process that started this one counts as a request to stop."""
     stop = StopRequest(watch_parent=watch_parent)
     with handling_stop_signals(stop.note):  # before the slow imports, during which a signal would kill the rank
-        from launcher.job import run_job
+        collecting = gc.isenabled()
+        gc.disable()  # the imports make a million objects and no garbage
+        try:
+            from launcher.job import run_job
+        finally:
+            if collecting:
+                gc.enable()
 
         run_job(spec, place, stop, restart=restart)

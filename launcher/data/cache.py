@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from itertools import chain, islice
+from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,21 @@ from launcher.files import cache_folder, drafting, file_digest, json_digest, rea
 from launcher.spec.data import Source
 
 ROWS_AT_ONCE = 1000
-_SCHEMA = pa.schema(
-    [
-        ("ids", pa.list_(pa.int32())),  # an example's sequences, one after the other
-        ("supervised", pa.list_(pa.uint8())),
-        ("lengths", pa.list_(pa.int32())),
-        ("row", pa.int64()),
-    ]
-)
+# Each cell is a list. An example's sequences lie one after the other, and `row` has one item.
+_COLUMNS: dict[str, Any] = {"ids": np.int32, "supervised": np.uint8, "lengths": np.int32, "row": np.int64}
+_SCHEMA = pa.schema([(name, pa.large_list(pa.from_numpy_dtype(dtype))) for name, dtype in _COLUMNS.items()])
+
+
+def _as_column(cells: Sequence[np.ndarray], dtype: Any) -> Any:
+    """Straight from and to buffers: Arrow's own conversions import pandas, which costs more than a small job's data."""
+    values, offsets = np.concatenate(cells).astype(dtype, copy=False), np.cumsum([0, *map(len, cells)], dtype=np.int64)
+    items = pa.Array.from_buffers(pa.from_numpy_dtype(dtype), len(values), [None, pa.py_buffer(values)])
+    return pa.Array.from_buffers(pa.large_list(items.type), len(cells), [None, pa.py_buffer(offsets)], children=[items])
+
+
+def _cell(column: Any, index: int, dtype: Any) -> np.ndarray:
+    items = column[index].values
+    return np.frombuffer(items.buffers()[1], dtype)[items.offset : items.offset + len(items)]
 
 
 class CachedSource:
@@ -43,10 +50,10 @@ class CachedSource:
         return int(self._table.num_rows)
 
     def __getitem__(self, index: int) -> Example:
-        ids, supervised, lengths = (self._table[name][index].values.to_numpy() for name in _SCHEMA.names[:3])
-        cuts = np.cumsum(lengths)[:-1]
-        sequences = map(TokenSequence, np.split(ids, cuts), np.split(supervised.view(np.bool_), cuts))
-        origin = Origin(self.source.location, self._table["row"][index].as_py(), self.summary["unit"])
+        ids, supervised, lengths, row = (_cell(self._table[name], index, dtype) for name, dtype in _COLUMNS.items())
+        cuts = [slice(*ends) for ends in pairwise([0, *accumulate(lengths.tolist())])]
+        sequences = (TokenSequence(ids[cut], supervised[cut].view(np.bool_)) for cut in cuts)
+        origin = Origin(self.source.location, int(row[0]), self.summary["unit"])
         return Example(tuple(sequences), origin)
 
 
@@ -110,7 +117,7 @@ def _tokenise(source: Source, prompter: Prompter, limits: Limits, path: Path) ->
                 ids = np.concatenate([sequence.ids for sequence in example.sequences])
                 supervised = np.concatenate([sequence.supervised for sequence in example.sequences]).view(np.uint8)
                 lengths = np.array([len(sequence) for sequence in example.sequences], dtype=np.int32)
-                records.append((ids, supervised, lengths, example.origin.row))
+                records.append((ids, supervised, lengths, np.array([example.origin.row])))
                 digest.update(lengths.tobytes() + ids.tobytes() + supervised.tobytes())
                 counts["truncated"] += example is not whole
                 counts["tokens"] += len(ids)
@@ -118,7 +125,11 @@ def _tokenise(source: Source, prompter: Prompter, limits: Limits, path: Path) ->
                 counts["longest"] = max(counts["longest"], len(ids))
                 counts["largest_id"] = max(counts["largest_id"], int(ids.max()))
             if records:
-                writer.write_batch(pa.record_batch(list(zip(*records, strict=True)), schema=_SCHEMA))
+                writer.write_batch(
+                    pa.record_batch(
+                        list(map(_as_column, zip(*records, strict=True), _COLUMNS.values())), schema=_SCHEMA
+                    )
+                )
     if not counts["tokens"]:
         raise InputError(
             f"{source.location} gives no examples: all {counts['dropped']} are longer than data.max_length "

@@ -1,13 +1,15 @@
 """Cutting a step into even shares for the ranks, and a share into micro-batches."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import assert_never
+from typing import TypeVar, assert_never
 
 from launcher.data.batch import Batch, pack, shared_length, sort_key
 from launcher.data.example import Example
 from launcher.spec.job import Packing
+
+T = TypeVar("T")
 
 
 class _Line:
@@ -46,15 +48,16 @@ class _Line:
             low, high = (low, middle) if len(self.runs(middle)) <= count else (middle + 1, high)
         return self.runs(high)
 
-    def dealt(self, count: int) -> list[list[Example]]:
-        """Longest first, each to the share with the least so far. Finer than runs, but blind to prefixes."""
-        shares: list[list[Example]] = [[] for _ in range(count)]
-        loads = [(0, share) for share in range(count)]
-        for index in sorted(range(len(self.examples)), key=lambda index: -self.alone[index]):
-            load, share = loads[0]
-            shares[share].append(self.examples[index])
-            heapq.heapreplace(loads, (load + self.alone[index], share))
-        return shares
+
+def deal(items: Sequence[T], size: Callable[[T], int], count: int) -> list[list[T]]:
+    """Largest first, each to the share with the least so far."""
+    shares: list[list[T]] = [[] for _ in range(count)]
+    loads = [(0, share) for share in range(count)]
+    for item in sorted(items, key=size, reverse=True):
+        load, share = loads[0]
+        shares[share].append(item)
+        heapq.heapreplace(loads, (load + size(item), share))
+    return shares
 
 
 def slots_needed(examples: Sequence[Example]) -> int:
@@ -75,7 +78,8 @@ class Cutter:
         if self.ranks == 1:
             return list(examples)
         line = _Line(examples)
-        shares = line.dealt(self.ranks)
+        # Dealing is finer than cutting the line, but blind to prefixes.
+        shares = deal(line.examples, dict(zip(line.examples, line.alone, strict=True)).__getitem__, self.ranks)
         if self.packing == "packed":
             shares = min(shares, line.even_runs(self.ranks), key=lambda cut: max(map(slots_needed, cut)))
         return shares[self.rank] if self.rank < len(shares) else []

@@ -134,7 +134,7 @@ class Templated(TextFormat):
     def _fill(self, parts: list[tuple[str, str | None]], row: Row, *, required: bool) -> str:
         def cell(column: str) -> str:
             text = "" if not required and row.has([column]) and row.get(column) is None else row.text(column)
-            return text.strip() if self.template.strip else text
+            return text.strip() if column in self.template.strip else text
 
         return "".join(fixed + (cell(column) if column else "") for fixed, column in parts)
 

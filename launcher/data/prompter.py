@@ -74,8 +74,8 @@ class Prompter:
         bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         encoded = self._encode(prompts, add_special_tokens=True)
         # A tokenizer may add a start that the text has already, or close the text as if nothing were to follow.
-        start = [bos, bos] if self._added[0] == bos else None
-        return [ids[int(ids[:2] == start) : -1 if self._added[-1] == eos else None] for ids in encoded]
+        start = [bos, bos] if self._added[:1] == [bos] else None
+        return [ids[int(ids[:2] == start) : -1 if self._added[-1:] == [eos] else None] for ids in encoded]
 
     def answer_ids(self, texts: list[Text]) -> list[list[int]]:
         """Each answer as it follows its prompt, closed by exactly one stop token."""
@@ -133,7 +133,7 @@ class Prompter:
 
     @cached_property
     def _turn_end(self) -> tuple[int | None, str]:
-        """The special token that closes an assistant's turn, if any, and the closing text that the stop token replaces."""
+        """The special token that closes an assistant's turn, if any, and the text that the stop token replaces."""
         whole = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}])
         if _MARK not in whole:
             raise InputError("The chat template leaves out the assistant's answer. Set model.chat_template.")

@@ -55,6 +55,9 @@ def using_device(device: torch.device, place: Place, *, tf32: bool) -> Iterator[
     """A notebook gets its own settings and random numbers back afterwards."""
     threads, matmul = torch.get_num_threads(), torch.backends.cuda.matmul
     fp32_precision = matmul.fp32_precision
+    # oneDNN keeps a kernel of about 0.5 MB for each shape that it has met, and no two passes have the same shapes.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "160")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("inductor")))
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -42,7 +42,7 @@ class OptimizerState:
     def read(self, parameter: Tensor) -> dict[str, Tensor]:
         if self._stage == 0:
             return {WEIGHT: parameter.detach(), **self._optimizer.state.get(parameter, {})}
-        state = next(iter(self._optimizer.state.values()), {})
+        state: dict[str, Tensor] = next(iter(self._optimizer.state.values()), {})
         return {WEIGHT: read_whole(parameter)} | {
             key: self._access.safe_get_full_optimizer_state(parameter, key) if value.ndim else value
             for key, value in state.items()

@@ -46,7 +46,8 @@ class TunedModel:
         # A model with attention of its own may ignore the mask that padding needs.
         size = PROMPTS_AT_ONCE if self.model._can_set_attn_implementation() else 1
         order = sorted(range(len(encoded)), key=lambda index: len(encoded[index]))
-        context, answers = context_of(self.model.config), {}
+        context = context_of(self.model.config)
+        answers: dict[int, str] = {}
         while order:
             # A prompt near the end of the context goes alone, so that it does not cut the others' answers short.
             roomy = [i for i in order[:size] if context is None or len(encoded[i]) + max_new_tokens <= context]

@@ -121,4 +121,4 @@ def export_tuned(
 
 
 def _digest(tensor: Tensor) -> str:
-    return xxhash.xxh3_128_hexdigest(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
+    return xxhash.xxh3_128_hexdigest(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)

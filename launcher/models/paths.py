@@ -29,7 +29,7 @@ class Path(ABC):
         """The attention backend that the model must be set to. None for its own."""
         return None
 
-    def settle(self) -> None:
+    def settle(self) -> None:  # noqa: B027
         """No other path will be taken, so free what only they would need."""
 
     @abstractmethod

@@ -36,11 +36,12 @@ def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def relative_error(logits: Tensor, expected: Tensor) -> float:
-    """The worst row's distance, over that row's spread. Both are `[targets, vocabulary]`; NaN gives infinity."""
+def relative_error(logits: Tensor, expected: Tensor, *, worst: bool = True) -> float:
+    """The worst row's distance over its spread, or the mean. Both are `[targets, vocabulary]`; NaN gives infinity."""
 
     def centred(rows: Tensor) -> Tensor:
         return rows.float() - rows.float().mean(-1, keepdim=True)
 
     spread = centred(expected).norm(dim=-1).clamp(min=1e-12)
-    return float((centred(logits - expected).norm(dim=-1) / spread).nan_to_num(nan=torch.inf).max())
+    errors = (centred(logits - expected).norm(dim=-1) / spread).nan_to_num(nan=torch.inf)
+    return float(errors.max() if worst else errors.mean())

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.ops.tree import Branch, Tree, size_of
+from launcher.ops.attention_blocks import KEY_MULTIPLE, Block, blocks_of
+from launcher.ops.tree import Tree
 
-BLOCK_QUERIES = {"cpu": 128, "cuda": 1024}
 # Blocks with more keys compute their weights again in the backward pass, so memory is linear in the length.
 MOST_KEYS_KEPT = {"cpu": 1024, "cuda": 0}
 
@@ -59,103 +59,94 @@ def _takes_groups(kernel: Any) -> bool:
     return "enable_gqa" in signature(kernel).parameters
 
 
-@lru_cache(maxsize=256)
-def _later(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`[size, 1, size]`: minus infinity where the key comes after the query."""
-    return torch.full((size, size), -torch.inf, dtype=dtype, device=device).triu(1)[:, None]
+class _Operands:
+    """One block's at a time. The query heads that share a key head are stacked into one product."""
 
+    def __init__(self, key: Tensor, value: Tensor, options: AttentionOptions, seed: int) -> None:
+        self.key_heads, self.options, self.seed = key.shape[1], options, seed
+        # [key heads, keys, dim], and zeros to fill a block up with
+        self._states = [(x.transpose(0, 1), x.new_zeros(x.shape[1], KEY_MULTIPLE, x.shape[2])) for x in (key, value)]
 
-class _Blocks:
-    """The operands of one block at a time. The query heads that share a key head are stacked into one product."""
+    def grouped(self, states: Tensor) -> Tensor:
+        """A view of `[slots, heads, dim]` as `[key heads, slots, group, dim]`."""
+        return states.unflatten(1, (self.key_heads, -1)).transpose(0, 1)
 
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, seed: int) -> None:
-        self.groups, self.options, self.seed = key.shape[1], options, seed
-        self.query, self.key, self.value = query, key.transpose(0, 1), value.transpose(0, 1)
-
-    def grouped(self, states: Tensor, block: Branch) -> Tensor:
-        """A view of the block's rows of `[slots, heads, dim]`, as `[key heads, queries, group, dim]`."""
-        return states[block.slots].unflatten(1, (self.groups, -1)).transpose(0, 1)
-
-    def stacked(self, states: Tensor, block: Branch) -> Tensor:
-        """`[key heads, queries * group, dim]`"""
-        return self.grouped(states, block).flatten(1, 2).contiguous()
-
-    def store(self, states: Tensor, block: Branch, stacked: Tensor) -> None:
-        self.grouped(states, block).copy_(stacked.unflatten(1, (block.length, -1)))
-
-    def operands(self, block: Branch) -> tuple[Tensor, Tensor, Tensor]:
-        keys, values = (torch.cat([states[:, part] for part in block.path], 1) for states in (self.key, self.value))
-        return self.stacked(self.query, block), keys, values
+    def keys_and_values(self, block: Block) -> list[Tensor]:
+        return [
+            torch.cat([*(states[:, part] for part in block.keys), zeros[:, : block.filler]], 1)
+            for states, zeros in self._states
+        ]
 
     def product(self, first: Tensor, second: Tensor) -> Tensor:
         """Scaled before it is rounded."""
         result = first.new_empty(len(first), first.shape[1], second.shape[2])
         return result.baddbmm_(first, second, beta=0, alpha=self.options.scale)
 
-    def weights(self, queries: Tensor, keys: Tensor, block: Branch) -> tuple[Tensor, Tensor | None]:
+    def weights(self, queries: Tensor, keys: Tensor, block: Block) -> tuple[Tensor, Tensor | None]:
         """The attention weights, and the slope of the cap on the scores."""
         scores, slope = self.product(queries, keys.mT), None
         if cap := self.options.softcap:
             scores = (scores / cap).tanh_()
             slope = 1 - scores * scores
             scores *= cap
-        count, by_query = block.length, scores.unflatten(1, (block.length, -1))
-        later = _later(count, scores.dtype, scores.device)
-        by_query[..., -count:] += later
-        if (hidden := keys.shape[1] - (self.options.window or keys.shape[1])) > 0:
-            # The last query has `hidden` keys behind its window, and each one before it has one fewer.
-            by_query[:, count - hidden - 1 :, :, : hidden + 1] += later[: hidden + 1, :, : hidden + 1].transpose(0, 2)
+        for columns, mask in block.masks:
+            _by_slot(scores, block)[..., columns].add_(mask)
         return torch.softmax(scores, -1, out=scores), slope
 
-    def dropout(self, weights: Tensor, block: Branch) -> Tensor | None:
-        """The same mask in both passes."""
+    def dropped(self, weights: Tensor, block: Block) -> Tensor:
+        """With the same mask in both passes."""
         if not (share := self.options.dropout):
-            return None
+            return weights
         generator = torch.Generator(weights.device).manual_seed(self.seed + block.slots.start)
-        return torch.empty_like(weights).bernoulli_(1 - share, generator=generator).div_(1 - share)
+        return weights * torch.empty_like(weights).bernoulli_(1 - share, generator=generator) / (1 - share)
+
+
+def _stacked(grouped: Tensor, block: Block) -> Tensor:
+    """`[key heads, queries * group, dim]`"""
+    return grouped[:, block.slots].clone(memory_format=torch.contiguous_format).flatten(1, 2)
+
+
+def _by_slot(stacked: Tensor, block: Block) -> Tensor:
+    return stacked.view(len(stacked), block.length, -1, stacked.shape[2])
 
 
 class _BlockedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions) -> Tensor:
-        seed = int(torch.randint(2**31, ())) if options.dropout else 0
-        blocks = _Blocks(query, key, value, options, seed)
-        ctx.blocks, ctx.options, ctx.seed = tree.blocks(BLOCK_QUERIES[query.device.type], options.window), options, seed
+        ctx.blocks, ctx.options = blocks_of(tree, options.window, query.dtype, query.device), options
+        ctx.seed = int(torch.randint(2**31, ())) if options.dropout else 0
+        operands = _Operands(key, value, options, ctx.seed)
         output = query.new_empty(*query.shape[:2], value.shape[-1])
+        query, grouped_output = operands.grouped(query), operands.grouped(output)
         kept: list[Tensor | None] = []
         for block in ctx.blocks:
-            queries, keys, values = blocks.operands(block)
-            weights, slope = blocks.weights(queries, keys, block)
-            kept.append(weights if slope is None and size_of(block.path) <= MOST_KEYS_KEPT[query.device.type] else None)
-            mask = blocks.dropout(weights, block)
-            blocks.store(output, block, torch.bmm(weights if mask is None else weights * mask, values))
-        ctx.save_for_backward(query, key, value, *kept)
+            queries, (keys, values) = _stacked(query, block), operands.keys_and_values(block)
+            weights, slope = operands.weights(queries, keys, block)
+            keeps = slope is None and keys.shape[1] <= MOST_KEYS_KEPT[query.device.type]
+            kept += [queries, weights if keeps else None]
+            grouped_output[:, block.slots] = _by_slot(torch.bmm(operands.dropped(weights, block), values), block)
+        ctx.save_for_backward(key, value, *kept)
         return output
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, *kept = ctx.saved_tensors
-        blocks = _Blocks(query, key, value, ctx.options, ctx.seed)
-        d_query = query.new_empty(query.shape)
-        sums = [key.new_zeros(states.shape, dtype=torch.float32) for states in (blocks.key, blocks.value)]
-        for block, weights in zip(ctx.blocks, kept, strict=True):
-            queries, keys, values = blocks.operands(block)
-            weights, slope = blocks.weights(queries, keys, block) if weights is None else (weights, None)
-            d_output = blocks.stacked(outer, block)
-            d_weights, mask = torch.bmm(d_output, values.mT), blocks.dropout(weights, block)
-            d_values = torch.bmm((weights if mask is None else weights * mask).mT, d_output)
-            d_scores = torch._softmax_backward_data(
-                d_weights if mask is None else d_weights * mask, weights, -1, weights.dtype
-            )
+        key, value, *kept = ctx.saved_tensors
+        operands = _Operands(key, value, ctx.options, ctx.seed)
+        d_query = key.new_empty(*outer.shape[:2], key.shape[2])
+        outer, grouped_d_query = operands.grouped(outer), operands.grouped(d_query)
+        sums = [key.new_zeros(states.transpose(0, 1).shape, dtype=torch.float32) for states in (key, value)]
+        for block, queries, weights in zip(ctx.blocks, kept[::2], kept[1::2], strict=True):
+            d_output, (keys, values) = _stacked(outer, block), operands.keys_and_values(block)
+            weights, slope = operands.weights(queries, keys, block) if weights is None else (weights, None)
+            d_values = torch.bmm(operands.dropped(weights, block).mT, d_output)
+            d_weights = operands.dropped(torch.bmm(d_output, values.mT), block)
+            d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)
             if slope is not None:
                 d_scores *= slope
-            blocks.store(d_query, block, blocks.product(d_scores, keys))
-            sizes = [part.stop - part.start for part in block.path]
-            for total, share in zip(sums, (blocks.product(d_scores.mT, queries), d_values), strict=True):
-                for part, rows in zip(block.path, share.split(sizes, 1), strict=True):
+            grouped_d_query[:, block.slots] = _by_slot(operands.product(d_scores, keys), block)
+            sizes = [*(part.stop - part.start for part in block.keys), block.filler]
+            for total, share in zip(sums, (operands.product(d_scores.mT, queries), d_values), strict=True):
+                for part, rows in zip(block.keys, share.split(sizes, 1), strict=False):
                     total[:, part].add_(rows)
-        d_key, d_value = (
-            key.new_empty(like.shape).copy_(total.transpose(0, 1))
-            for like, total in zip((key, value), sums, strict=True)
-        )
+        d_key, d_value = (total.transpose(0, 1).to(key.dtype, memory_format=torch.contiguous_format) for total in sums)
         return d_query, d_key, d_value, None, None

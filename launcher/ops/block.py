@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from launcher.ops.elementwise import Activation, Rotation, gated, rms_norm, rotate
+from launcher.ops.elementwise import Activation, Rotation, gated, rotate, unit_rms, weighed
 from launcher.ops.projection import Projection
 from launcher.plan.kernels import Compiling
 
@@ -18,7 +18,11 @@ class Norm:
     eps: float
 
     def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
+        return weighed(unit_rms(x, self.eps), self.weight)
+
+    def into(self, projection: Projection, x: Tensor) -> Tensor:
+        """The projection applies the weight, so that both keep the same tensor for the backward pass."""
+        return projection(unit_rms(x, self.eps), gain=self.weight)
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class BlockForm:
 
 def attention_inputs(x: Tensor, form: BlockForm, qkv: Projection, by: Rotation) -> tuple[Tensor, Tensor, Tensor]:
     """From `[slots, width]` to queries, keys and values, each `[slots, heads, dim]`."""
-    states = qkv(form.before_attention(x)).unflatten(1, (form.heads + 2 * form.key_heads, -1))
+    states = form.before_attention.into(qkv, x).unflatten(1, (form.heads + 2 * form.key_heads, -1))
     query, key, value = states.split([form.heads, form.key_heads, form.key_heads], 1)
     if form.head_norms:
         query, key = form.head_norms[0](query), form.head_norms[1](key)
@@ -47,7 +51,7 @@ def block_output(
     x: Tensor, attended: Tensor, form: BlockForm, out: Projection, gate_up: Projection, down: Projection
 ) -> Tensor:
     x = x + form.output_norms[0](out(attended)) if form.output_norms else out(attended, x)
-    inner = gated(gate_up(form.before_ffn(x)), form.activation)
+    inner = gated(form.before_ffn.into(gate_up, x), form.activation)
     return x + form.output_norms[1](down(inner)) if form.output_norms else down(inner, x)
 
 

@@ -9,26 +9,29 @@ from torch import Tensor
 Activation = Literal["silu", "gelu_pytorch_tanh"]
 
 
-class _RmsNorm(torch.autograd.Function):
+class _UnitRms(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
         wide = x.float()
         scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1] + eps).rsqrt()
         unit = (wide * scale).to(x.dtype)
-        ctx.save_for_backward(unit, scale.to(x.dtype), weight)
-        return (unit * weight).to(x.dtype)
+        ctx.save_for_backward(unit, scale.to(x.dtype))
+        return unit
 
     @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
-        unit, scale, weight = ctx.saved_tensors
-        d_unit = (outer * weight).to(unit.dtype)
-        along = (d_unit * unit).sum(-1, keepdim=True)
-        return d_unit.addcmul_(unit, along, value=-1 / unit.shape[-1]).mul_(scale), None, None
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None]:
+        unit, scale = ctx.saved_tensors
+        along = (outer * unit).sum(-1, keepdim=True)
+        return torch.addcmul(outer, unit, along, value=-1 / unit.shape[-1]).mul_(scale), None
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Over the last dimension. The weight gets no gradient."""
-    return _RmsNorm.apply(x, weight, eps)
+def unit_rms(x: Tensor, eps: float) -> Tensor:
+    """An RMS norm over the last dimension, without its weight."""
+    return _UnitRms.apply(x, eps)
+
+
+def weighed(x: Tensor, gain: Tensor | None) -> Tensor:
+    return x if gain is None else (x * gain).to(x.dtype)
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, half: int, sign: int) -> Tensor:

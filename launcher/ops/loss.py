@@ -42,7 +42,7 @@ def cross_entropy_sum(
     first: MatrixPair | None = None,
     compiled: bool = False,
 ) -> Tensor:
-    """The loss summed over targets, in fp32. The products are computed in `dtype`; `first` is the first one's weight."""
+    """The loss summed over targets, in fp32. Products are computed in `dtype`. `first` is the first's weight."""
     training, device = torch.is_grad_enabled(), labels.device
     sources = [*(factor for product in products for factor in product), *([] if bias is None else [bias])]
     gradients = [torch.zeros_like(x, dtype=torch.float32) if training and x.requires_grad else None for x in sources]

@@ -56,10 +56,10 @@ def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
     return (rows / scale).clamp(-largest, largest).to(FP8).contiguous(), scale
 
 
+_FORMS: dict[MatrixForm, type[Matrix]] = {"plain": PlainMatrix, "blocked": BlockedMatrix, "fp8": Fp8Matrix}
 MatrixPair = tuple[Matrix, Matrix]
 """A weight for the forward pass, and its transpose for the backward pass."""
 
 
 def matrix_pair(weight: Tensor, form: MatrixForm = "plain") -> MatrixPair:
-    kind = {"plain": PlainMatrix, "blocked": BlockedMatrix, "fp8": Fp8Matrix}[form]
-    return kind(weight), kind(weight.T)
+    return _FORMS[form](weight), _FORMS[form](weight.T)

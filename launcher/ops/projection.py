@@ -1,4 +1,4 @@
-"""Several linear layers with one input as one product, with their LoRA terms and no gradient work for frozen weights."""
+"""Linear layers with one input as one product, with their LoRA terms and no gradient work for frozen weights."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.ops.elementwise import weighed
 from launcher.ops.matrices import MatrixPair
 
 
@@ -24,13 +25,13 @@ class Projection:
     ups: tuple[Tensor, ...] = ()  # each B
     dropout: float = 0.0
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """`x: [slots, inputs]`. The residual is added before the sum is rounded."""
+    def __call__(self, x: Tensor, residual: Tensor | None = None, *, gain: Tensor | None = None) -> Tensor:
+        """`x: [slots, inputs]` is multiplied by the frozen `gain: [inputs]` first, and `residual` is added last."""
         if self.down is None or not self.dropout:
-            return _Product.apply(self.frozen, x, residual, self.down, None, *self.ups)
-        downs = self.down.split([rank for _, _, rank in self.frozen.adapted])
+            return _Product.apply(self.frozen, gain, x, residual, self.down, None, *self.ups)
+        x, downs = weighed(x, gain), self.down.split([rank for _, _, rank in self.frozen.adapted])
         low = torch.cat([torch.dropout(x, self.dropout, train=True) @ down.T for down in downs], -1)
-        return _Product.apply(self.frozen, x, residual, None, low, *self.ups)
+        return _Product.apply(self.frozen, None, x, residual, None, low, *self.ups)
 
 
 class _Product(torch.autograd.Function):
@@ -40,39 +41,40 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any,
         frozen: Frozen,
+        gain: Tensor | None,
         x: Tensor,
         residual: Tensor | None,
         down: Tensor | None,
         low: Tensor | None,
         *ups: Tensor,
     ) -> Tensor:
+        inputs = weighed(x, gain)
         added = residual if frozen.bias is None else frozen.bias if residual is None else residual + frozen.bias
-        output = frozen.weight[0].times(x, added)
+        output = frozen.weight[0].times(inputs, added)
         if down is not None:
-            low = x @ down.T
+            low = inputs @ down.T
         if low is not None:
             for (start, stop, _), part, up in zip(frozen.adapted, _by_adapter(low, frozen), ups, strict=True):
                 output[:, start:stop].addmm_(part, up.T)
         ctx.frozen = frozen
-        ctx.save_for_backward(None if down is None else x, down, low, *ups)
+        ctx.save_for_backward(gain, None if down is None else x, down, low, *ups)
         return output
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         frozen: Frozen = ctx.frozen
-        x, down, low, *ups = ctx.saved_tensors
-        d_x = d_down = d_low = None
-        if ctx.needs_input_grad[1]:
-            d_x = frozen.weight[1].times(outer)
-        d_ups = []
+        gain, x, down, low, *ups = ctx.saved_tensors
+        d_inputs = frozen.weight[1].times(outer) if ctx.needs_input_grad[2] else None
+        d_down, d_low, d_ups = None, None, []
         if low is not None:
             parts = [outer[:, start:stop] for start, stop, _ in frozen.adapted]
             d_ups = [part.T @ own for part, own in zip(parts, _by_adapter(low, frozen), strict=True)]
             d_low = torch.cat([part @ up for part, up in zip(parts, ups, strict=True)], -1)
             if down is not None:
-                d_down = d_low.T @ x
-                d_x, d_low = None if d_x is None else d_x.addmm_(d_low, down), None
-        return None, d_x, outer if ctx.needs_input_grad[2] else None, d_down, d_low, *d_ups
+                d_down = weighed(d_low.T @ x, gain)
+                d_inputs, d_low = None if d_inputs is None else d_inputs.addmm_(d_low, down), None
+        d_x = None if d_inputs is None else weighed(d_inputs, gain)
+        return None, None, d_x, outer if ctx.needs_input_grad[3] else None, d_down, d_low, *d_ups
 
 
 def _by_adapter(low: Tensor, frozen: Frozen) -> tuple[Tensor, ...]:

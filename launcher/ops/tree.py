@@ -1,6 +1,5 @@
 """The layout of a prefix tree in a flat row of slots."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -58,14 +57,6 @@ class Branch:
         """How many tokens come before its first."""
         return size_of(self.path) - self.length
 
-    def blocks(self, size: int, window: int | None) -> Iterator["Branch"]:
-        """The branch in runs of about `size` slots, each with only the keys that it can see."""
-        starts = range(0, max(1, self.length - size // 4), size)  # a short rest joins the run before it
-        for start, stop in zip(starts, [*starts[1:], self.length], strict=True):
-            first_key = max(0, self.depth + start - window + 1) if window else 0
-            slots = slice(self.slots.start + start, self.slots.start + stop)
-            yield Branch(slots, cut(self.path, first_key, self.depth + stop))
-
 
 @dataclass(frozen=True)
 class VariableLengths:
@@ -83,17 +74,11 @@ class Tree:
 
     def __init__(self, branches: list[Branch], past: int = 0) -> None:
         self.branches, self.past = branches, past
-        self._blocks: dict[tuple[int, int | None], list[Branch]] = {}
         self._lengths: dict[torch.device, VariableLengths] = {}
 
     @cached_property
     def slots(self) -> int:
         return int(self.branches[-1].slots.stop)
-
-    def blocks(self, size: int, window: int | None) -> list[Branch]:
-        if (size, window) not in self._blocks:
-            self._blocks[size, window] = [block for branch in self.branches for block in branch.blocks(size, window)]
-        return self._blocks[size, window]
 
     def variable_lengths(self, device: torch.device) -> VariableLengths:
         if device not in self._lengths:

@@ -11,7 +11,7 @@ from launcher.spec.job import Packing, Stage, TrainPrecision
 Compiling = Literal["off", "on", "graphs"]
 MatrixForm = Literal["plain", "blocked", "fp8"]
 
-CPU_PIECE_TOKENS = 512
+CPU_PIECE_TOKENS = 600
 # Compiling takes about a minute. The run's length is guessed from its products, at a rate that a GPU can hold.
 COMPILE_REPAYS_SECONDS, GPU_FLOPS, SHORTEST_STEP_SECONDS = 300, 3e14, 0.1
 

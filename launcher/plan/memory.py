@@ -7,7 +7,7 @@ from launcher.plan.kernels import Kernels
 from launcher.spec.job import Offload, Packing, Stage, TrainPrecision
 
 RUNTIME_BYTES = {"cpu": 500 << 20, "cuda": 1 << 30}  # libraries, or the CUDA context and its workspaces
-LOSS_CHUNK_TARGETS = {"cpu": 512, "cuda": 2048}
+LOSS_CHUNK_TARGETS = {"cpu": 320, "cuda": 2048}
 
 
 @dataclass(frozen=True)

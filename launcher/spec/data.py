@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from launcher.spec.section import AbsolutePath, Count, Section, as_list
+from launcher.spec.section import AbsolutePath, Count, Names, Section, as_list
 
 
 def template_parts(template: str) -> list[tuple[str, str | None]]:
@@ -26,8 +26,8 @@ class Template(Section):
     """The prompt, with columns in braces: `Q: {question}\\nA:`."""
     completion: str
     """The answer, which carries the loss: ` {answer}`."""
-    strip: bool = False
-    """Remove white space around each cell before it is filled in."""
+    strip: Names = []
+    """Columns whose cells lose the white space around them."""
 
     @field_validator("prompt", "completion")
     @classmethod

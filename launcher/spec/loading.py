@@ -66,7 +66,7 @@ def _apply(fields: dict[str, Any], override: str) -> None:
 
     holder: Any = fields
     for depth, key in enumerate(keys):
-        place: str | int = key
+        place: Any = key
         if isinstance(holder, list):
             if not key.isdecimal() or int(key) >= len(holder):
                 parent = ".".join(keys[:depth])

@@ -57,11 +57,13 @@ def test_a_row_starts_with_one_bos_or_with_none_and_ends_with_one_eos(preview, a
     [
         (tiny.CHATML, "a mat<|end|>"),
         (
-            "{% for m in messages %}{{ '[Q] ' + m.content + ' [/Q]' if m.role == 'user' else ' ' + m.content + eos_token }}{% endfor %}",
+            "{% for m in messages %}{{ '[Q] ' + m.content + ' [/Q]' if m.role == 'user' "
+            "else ' ' + m.content + eos_token }}{% endfor %}",
             " a mat</s>",
         ),
         (
-            "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}",
+            "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+            "{{ 'assistant:' if add_generation_prompt }}",
             " a mat</s>",
         ),
         (tiny.CHATML.replace("assistant\n", "assistant\n<think></think>"), "a mat<|end|>"),
@@ -87,7 +89,7 @@ def test_an_empty_alpaca_input_in_any_spelling_gives_the_prompt_without_input(pr
 
 def test_templates_fill_any_columns_and_where_and_limit_choose_rows(preview):
     rows = [{"q": f" {n} ", "a": n, "reward": reward} for n, reward in enumerate([0, 0, 1, 1.0, 0.5, "1", 1])]
-    template = {"prompt": "{{Q}} {q}:", "completion": " {a}\n", "strip": True}
+    template = {"prompt": "{{Q}} {q}:", "completion": " {a}\n", "strip": ["q"]}
     examples, tokenizer = preview(rows, source={"template": template, "where": {"reward": 1.0}, "limit": 3})
     assert [tuple(map(tokenizer.decode, example)) for example in examples] == [
         (f"<s>{{Q}} {n}:", f" {n}\n</s>") for n in (2, 3, 5)

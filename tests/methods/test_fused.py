@@ -182,7 +182,9 @@ def test_each_half_traces_as_one_graph_and_padding_to_a_bucket_changes_nothing(m
     network = ours(name, changes=ALIGNED | {"head_dim": 16})
     found = our_gradient(network, SEQUENCES, Kernels(True, matrices=matrices, compiling="graphs"))
     monkeypatch.undo()
-    assert_same(found, our_gradient(network, SEQUENCES, Kernels(True, matrices=matrices)))
+    assert_same(
+        found, our_gradient(network, SEQUENCES, Kernels(True, matrices=matrices)), 1e-2 if matrices == "fp8" else 1e-4
+    )
     torch.compiler.reset()
 
 

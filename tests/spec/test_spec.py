@@ -30,7 +30,8 @@ def test_defaults():
         ),
         (
             "A.YML",
-            "# mine\nmodel: {name: org/model}\ndata:\n  train: [train.jsonl]\ntrain:\nmethod: LoRA\noptimizer: {lr: 1e-4, type: AdamW}\nzero: {stage: 2}\noutput_dir: run",
+            "# mine\nmodel: {name: org/model}\ndata:\n  train: [train.jsonl]\ntrain:\nmethod: LoRA\n"
+            "optimizer: {lr: 1e-4, type: AdamW}\nzero: {stage: 2}\noutput_dir: run",
         ),
     ],
 )

@@ -1,4 +1,4 @@
-"""Expected values from code that is not ours: stock transformers, peft and plain PyTorch, one unpadded row at a time."""
+"""Expected values from stock transformers, peft and plain PyTorch, one unpadded row at a time."""
 
 import json
 from pathlib import Path
