@@ -126,7 +126,8 @@ def length(data: Path, scratch: Path) -> None:
 
 def order(data: Path, scratch: Path) -> None:
     """What train.order does to speed and loss, on 16 tasks that each put their definition before every example."""
-    train, held_out = [], []
+    train: list[Any] = []
+    held_out: list[Any] = []
     for name in (data / "superni" / "splits" / "default" / "train_tasks.txt").read_text().split():
         task = json.loads((data / "superni" / "tasks" / f"{name}.json").read_bytes())
         rows = [
