@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(if $(VENV),$(VENV)/bin/)
 READY = $(if $(VENV),$(VENV)/.installed)
 
-.PHONY: install demo test check format generated peers benchmark gpu-check
+.PHONY: install demo test test-cluster check format generated peers benchmark gpu-check
 
 install: $(READY)
 
@@ -19,7 +19,11 @@ demo: $(READY)
 	$(BIN)zerolora demo
 
 test: $(READY)
-	$(BIN)python -m pytest -q
+	$(BIN)python -m pytest -q --ignore tests/cluster
+
+# As root, with the Debian packages that .ci/run installs.
+test-cluster: $(READY)
+	$(BIN)python -m pytest -q tests/cluster
 
 check: $(READY)
 	$(BIN)ruff check .
@@ -33,6 +37,7 @@ format: $(READY)
 
 generated: $(READY)
 	$(BIN)python -m launcher.plan.examples ds_configs
+	$(BIN)python -m launcher.spec.reference docs/spec.md
 
 peers: .peers/trl/.installed .peers/unsloth/.installed
 
@@ -48,5 +53,5 @@ benchmark: $(READY) peers
 
 gpu-check: $(READY)
 	$(BIN)python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check needs a CUDA device")'
-	$(BIN)python -m pytest -q -m gpu
+	$(BIN)python -m pytest -q --ignore tests/cluster -m gpu
 	HF_HUB_OFFLINE=1 $(BIN)python -m benchmarks.compare --model 1.5B --steps 4 --repeats 1 --seconds 240 $(ARGS)

@@ -25,6 +25,7 @@ setup(
         "huggingface_hub",
         "jinja2",
         "numpy",
+        "packaging",
         "psutil",
         "pyarrow",
         "pyyaml",

@@ -2,21 +2,27 @@
 
 import argparse
 import json
+import os
+import re
+import shutil
 import subprocess
 import sys
+import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import peft
+import psutil
 import torch
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
 import launcher
-from benchmarks.models import starting_adapter
+from benchmarks.models import model_folder, starting_adapter
 from benchmarks.workloads import Row, random_rows, real_rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -124,6 +130,41 @@ def length(data: Path, scratch: Path) -> None:
         print(f"{tokens} tokens: {report['peak_memory_bytes'] / 1e9:.2f} GB, {report['train_seconds']:.0f} s")
 
 
+def memory(data: Path, scratch: Path) -> None:
+    """Planned against measured peak memory, and the pause for a checkpoint."""
+    rows = json.loads((data / "alpaca" / "alpaca_en_demo.json").read_bytes())[:16]
+    files = {"train": write(scratch / "rows.jsonl", rows)}
+    for name in (MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"):
+        for method in ("lora", "full"):
+            report = run(spec := spec_for(scratch, files, model={"name": name}, method=method, train={"batch_size": 8}))
+            folder = Path(spec["output_dir"])
+            planned = json.loads((folder / "plan.json").read_text())["memory_per_rank"]["total_bytes"] / 1e9
+            pause = re.findall(r"Paused (\S+) s", (folder / "logs" / "rank-0.log").read_text())[0]
+            measured = report["peak_memory_bytes"] / 1e9
+            print(f"{name}, {method}: {planned:.2f} GB planned, {measured:.2f} measured, {pause} s pause", flush=True)
+            shutil.rmtree(folder)
+
+
+def sharding(data: Path, scratch: Path) -> None:
+    """Each of two ranks' own memory while it trains on a few tokens, less that of a job on a tiny model."""
+    files = {"train": write(scratch / "rows.jsonl", [{"input_ids": list(range(n, n + 8))} for n in range(8)])}
+    train, used = {"batch_size": 2, "precision": "fp32", "fused": False}, []
+    for name, stage in ((model_folder("tiny", scratch), 3), (MODEL, 0), (MODEL, 3)):
+        spec = spec_for(scratch, files, model={"name": name}, method={"r": 1}, train=train, zero={"stage": stage})
+        command = [*ZEROLORA, "train", write(scratch / "spec.json", [spec]), "--nproc", "2"]
+        # The allocator is told to give back what is freed, so that what is measured is what is held.
+        job, samples = psutil.Popen(command, env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}), []
+        while job.poll() is None:
+            metrics = Path(spec["output_dir"], "metrics.jsonl")
+            if metrics.exists() and metrics.stat().st_size:
+                with suppress(psutil.Error):
+                    samples.append([rank.memory_info().rss for rank in job.children()])
+            time.sleep(0.02)
+        used.append(torch.tensor([sample for sample in samples if len(sample) == 2]).median(0).values)
+    for stage, own in ((0, used[1] - used[0]), (3, used[2] - used[0])):
+        print(f"stage {stage}: {own[0] / 1e6:.0f} and {own[1] / 1e6:.0f} MB, for 538 MB of weights")
+
+
 def order(data: Path, scratch: Path) -> None:
     """What train.order does to speed and loss, on 16 tasks that each put their definition before every example."""
     train: list[Any] = []
@@ -169,12 +210,12 @@ def profile(data: Path, scratch: Path) -> None:
                 event.self_cpu_time_total
             )
     spent["Python"] += last - first - spent.total()
-    for kind, time in spent.most_common():
-        print(f"{time / (last - first):4.0%} {kind}")
+    for kind, total in spent.most_common():
+        print(f"{total / (last - first):4.0%} {kind}")
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (alpaca, drift, length, order, profile)}
+    checks = {check.__name__: check for check in (alpaca, drift, length, memory, sharding, order, profile)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=checks)
     parser.add_argument("--data", type=Path, required=True)

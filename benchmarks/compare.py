@@ -17,7 +17,7 @@ import transformers
 
 from benchmarks import hardware
 from benchmarks.models import model_folder, starting_adapter
-from benchmarks.sides import DEFAULT_SETTINGS, SETTINGS, SideFailed, Task, Timing, run_peer, run_zerolora
+from benchmarks.sides import DEFAULT_SETTINGS, SideFailed, Task, Timing, candidate_settings, run_peer, run_zerolora
 from benchmarks.workloads import WORKLOADS, random_rows, real_rows
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -59,11 +59,12 @@ def choose_sides(arguments: argparse.Namespace, task: Task) -> list[Side]:
     for peer in arguments.peers:
         python = (arguments.environments / peer / "bin" / "python").absolute()
         run, speeds = partial(run_peer, peer, python if python.exists() else Path(sys.executable)), {}
-        for index, settings in enumerate(SETTINGS[DEVICE, peer] if arguments.search else ()):
+        candidates = candidate_settings(peer, DEVICE, task)
+        for index, settings in enumerate(candidates if arguments.search else ()):
             with suppress(SideFailed):
                 speeds[index] = run(replace(task, step_tokens=task.step_tokens[:2]), settings).tokens_per_second
                 print(f"{peer} with {settings}: {speeds[index]:,.0f} tokens/s", file=sys.stderr)
-        fastest = SETTINGS[DEVICE, peer][max(speeds, key=speeds.__getitem__, default=0)]
+        fastest = candidates[max(speeds, key=speeds.__getitem__, default=0)]
         sides.append(Side(peer, partial(run, settings=fastest), is_peer=True))
         if arguments.defaults:
             sides.append(Side(f"{peer}, defaults", partial(run, settings=DEFAULT_SETTINGS[peer]), is_peer=True))

@@ -7,25 +7,13 @@ import subprocess
 import sys
 import time
 from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-_KEEP = {"gradient_checkpointing": False}
-# What `--search` tries. The first is the fastest on the CPU in docs/performance.md; on a GPU it is a guess.
-SETTINGS: dict[tuple[str, str], list[dict[str, Any]]] = {
-    ("cpu", "unsloth"): [{"rows_per_pass": rows, **_KEEP} for rows in (1, 2, 4)],
-    ("cpu", "trl"): [
-        *({"rows_per_pass": rows, **_KEEP} for rows in (1, 2)),
-        {"rows_per_pass": 1, "loss_type": "nll", **_KEEP},
-    ],
-    ("cuda", "unsloth"): [{"rows_per_pass": rows, **_KEEP} for rows in (16, 8, 4, 1)],
-    ("cuda", "trl"): [
-        {"rows_per_pass": rows, **liger, **_KEEP} for liger in ({"use_liger_kernel": True}, {}) for rows in (16, 4, 1)
-    ],
-}
 DEFAULT_SETTINGS = {"trl": {"rows_per_pass": 8}, "unsloth": {"rows_per_pass": 2}}
 
 
@@ -57,6 +45,19 @@ class Timing:
     """Of the process on a CPU, and of its tensors on a GPU. Summed over ranks."""
     first_loss: float
     first_grad_norm: float
+
+
+def candidate_settings(peer: str, device: str, task: Task) -> list[dict[str, Any]]:
+    """What `--search` tries. The first is the fastest on the CPU in docs/performance.md; on a GPU it is a guess."""
+    short = statistics.mean(task.step_tokens) / task.batch_size < 256
+    variants: list[dict[str, Any]] = [{}]
+    if device == "cuda":
+        rows = [16, 8, 4] if task.longest < 2048 else [2, 4, 1]
+        variants = [{"use_liger_kernel": True}, {}] if peer == "trl" and find_spec("liger_kernel") else variants
+    else:
+        rows = [2, 1, 4] if short and peer == "unsloth" else [1, 2]
+        variants = [{}, {"loss_type": "nll"}] if peer == "trl" else variants
+    return [{"rows_per_pass": n, "gradient_checkpointing": False, **variant} for variant in variants for n in rows]
 
 
 def run_zerolora(task: Task, overrides: list[str]) -> Timing:

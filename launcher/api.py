@@ -1,16 +1,27 @@
 """`train`, for scripts, notebooks and the command line."""
 
+import errno
 import gc
+import json
+import os
 from pathlib import Path
 from typing import Any
 
-from launcher.files import read_json
+from launcher.errors import InputError, JobError
+from launcher.files import cache_folder, read_json
 from launcher.reports.run_folder import RunFolder
+from launcher.spawn import spawn
 from launcher.spawn.environment import Place, launched_place, local_rank_count
-from launcher.spawn.local import spawn_local
 from launcher.spawn.signals import StopRequest, handling_stop_signals
+from launcher.spawn.work import Work
 from launcher.spec import JobSpec, load_spec
 from launcher.spec.loading import SpecLike, check_files
+
+KERNEL_CACHES = {
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "TORCH_EXTENSIONS_DIR": "extensions",
+}
 
 
 class Run(dict[str, Any]):
@@ -27,32 +38,40 @@ class Run(dict[str, Any]):
 def train(spec: SpecLike, *, nproc: int | None = None, restart: bool = False) -> Run:
     """Run a job to its end, or resume it. `spec` is a `JobSpec`, a mapping or a file.
 
-    One rank runs in this process, and several are spawned. Under a launcher such as `deepspeed` or `torchrun`, this
-    process is one of the ranks. Raises `InputError` for a bad spec or bad data, `Stopped` after a signal, and
-    `JobError` for other failures that have a known cause.
+    `nproc` runs that many ranks on this machine, whatever the spec's hostfile says. One rank runs in this process,
+    and several are spawned. Under a launcher such as `deepspeed` or `torchrun`, this process is one of the ranks.
+    Raises `InputError` for a bad spec or bad data, `Stopped` after a signal, and `JobError` for other known causes.
     """
-    job = load_spec(spec, [] if nproc is None else [f"launch.nproc={nproc}"])
-    place = launched_place()
-    if place is None:
+    job = load_spec(spec, [] if nproc is None else [f"launch.nproc={json.dumps(nproc)}", "launch.hostfile=null"])
+    if (place := launched_place()) is None:
         check_files(job)
         RunFolder(job.output_dir).check_usable()
-    if place is None and (ranks := local_rank_count(job.launch.nproc)) > 1:
-        spawn_local(job, ranks, restart=restart)
+    elif nproc not in (None, place.local_ranks):
+        raise InputError(
+            f"--nproc is {nproc}, but a launcher has started this as one of {place.ranks} ranks. Drop one."
+        )
+    if place is None and (job.launch.spawner != "local" or local_rank_count(job.launch.nproc) > 1):
+        spawn(job.launch, Work.training(job, restart=restart))
     else:
-        run_rank(job, place or Place(), restart=restart)
+        stop = StopRequest()
+        with handling_stop_signals(stop.note):  # before the slow imports, during which a signal would kill the rank
+            run_rank(job, place or Place(), stop, restart=restart)
     return Run(Path(job.output_dir))
 
 
-def run_rank(spec: JobSpec, place: Place, *, restart: bool, watch_parent: bool = False) -> None:
-    """With `watch_parent`, the end of the process that started this one counts as a request to stop."""
-    stop = StopRequest(watch_parent=watch_parent)
-    with handling_stop_signals(stop.note):  # before the slow imports, during which a signal would kill the rank
-        collecting = gc.isenabled()
-        gc.disable()  # the imports make a million objects and no garbage
-        try:
-            from launcher.job import run_job
-        finally:
-            if collecting:
-                gc.enable()
-
+def run_rank(spec: JobSpec, place: Place, stop: StopRequest, *, restart: bool) -> None:
+    for variable, name in KERNEL_CACHES.items():  # torch settles these while it is imported
+        os.environ.setdefault(variable, str(cache_folder(name)))
+    collecting = gc.isenabled()
+    gc.disable()  # the imports make a million objects and no garbage
+    try:
+        from launcher.job import run_job
+    finally:
+        if collecting:
+            gc.enable()
+    try:
         run_job(spec, place, stop, restart=restart)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise JobError(f"{spec.output_dir}: {error.strerror}. Make room, and the same command resumes.") from None

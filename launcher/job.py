@@ -1,10 +1,9 @@
 """The one place that assembles a job from its parts."""
 
 import logging
-import shutil
+import math
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
 from datetime import timedelta
 from importlib.metadata import version
@@ -14,23 +13,33 @@ from typing import Any
 import torch
 from torch import nn
 
+from launcher.claim import claim
 from launcher.data.batch import pack
-from launcher.data.cutting import Cutter
 from launcher.engine.backend import read_whole, sharded_loading
 from launcher.engine.checkpoint import Checkpoint, newest_whole
-from launcher.engine.device import describe_hardware, device_for, peak_memory_bytes, using_device
+from launcher.engine.device import (
+    describe_hardware,
+    device_for,
+    peak_memory_bytes,
+    save_buffer_bytes,
+    survives_out_of_memory,
+    using_device,
+)
 from launcher.engine.engine import Engine
 from launcher.engine.guard import OverflowGuard
-from launcher.engine.hooks import LogMetrics, ShowProgress, StopOnRequest
+from launcher.engine.hooks import LogMetrics, ShowProgress
 from launcher.engine.loop import Hook, Progress, run_loop
 from launcher.engine.ranks import Ranks, joined
-from launcher.engine.saving import SaveCheckpoints
-from launcher.errors import InputError, Stopped
-from launcher.evaluation.loss import Evaluate
+from launcher.engine.saving import CatchUp, SaveCheckpoints
+from launcher.engine.stopping import Stopping
+from launcher.engine.trial import fit_layout
+from launcher.errors import InputError, JobError, Stopped
+from launcher.evaluation.hook import Evaluate
 from launcher.export.description import Description
 from launcher.export.formats import RESULTS
 from launcher.export.loralib import ExportEveryEpoch
 from launcher.export.trained import Blueprint, folder_source
+from launcher.export.whole_model import Result
 from launcher.files import write_json
 from launcher.methods import make_method
 from launcher.methods.base import Setup
@@ -43,11 +52,10 @@ from launcher.models.source import ModelSource
 from launcher.models.weights import count_parameters
 from launcher.objectives import OBJECTIVES
 from launcher.plan.facts import Hardware
-from launcher.plan.planner import Plan
 from launcher.preflight import Inputs
 from launcher.reports.logs import logging_to_file, logging_to_terminal
 from launcher.reports.metrics import finite
-from launcher.reports.record import RunRecord, with_earlier_precision
+from launcher.reports.record import RunRecord, with_earlier_choices
 from launcher.reports.run_folder import RunFolder
 from launcher.spawn.environment import Place
 from launcher.spawn.signals import StopRequest
@@ -59,139 +67,117 @@ from launcher.version import VERSION
 log = logging.getLogger(__name__)
 
 LIBRARIES = ("torch", "deepspeed", "transformers", "loralib")
+TIMEOUT_MARGIN = timedelta(minutes=1)  # so that a hang ends with the watchdog's stacks, not with a collective's error
 
 
 def run_job(spec: JobSpec, place: Place, stop: StopRequest, *, restart: bool = False) -> None:
     """Run this rank's part of a job, from its checks to its report."""
-    device, folder = device_for(place), RunFolder(spec.output_dir)
+    folder = RunFolder(spec.output_dir)
     with ExitStack() as stack:
-        stack.enter_context(using_device(device, place, tf32=spec.train.tf32))
-        ranks = stack.enter_context(joined(place, device, timedelta(minutes=spec.launch.timeout_minutes)))
+        ranks = stack.enter_context(joined(place, timedelta(minutes=spec.launch.timeout_minutes) + TIMEOUT_MARGIN))
+        with ranks.together():
+            device = device_for(place)
+            stack.enter_context(using_device(device, place, tf32=spec.train.tf32))
         if ranks.is_first:
             stack.enter_context(logging_to_terminal("info" if spec.log_level == "debug" else spec.log_level))
-        job = Job(spec if restart else with_earlier_precision(spec, folder), place, device, ranks)
-        if ranks.on_first(lambda: job.claim_folder(stack, restart=restart)):
-            log.info("%s is finished already. To go on, raise train.epochs or train.max_steps.", folder.path)
-            return
-        with ranks.together():
-            stack.enter_context(logging_to_file(folder.logs, ranks.rank, spec.log_level))
-        job.run(stop)
+        job = Job(spec if restart else with_earlier_choices(spec), place, device, ranks, stop)
+        if claim(folder, job.spec, job.plan, job.record, ranks, stack, restart=restart):
+            with ranks.together():
+                stack.enter_context(logging_to_file(folder.logs, ranks.rank, spec.log_level))
+            job.run()
 
 
 class Job:
-    def __init__(self, spec: JobSpec, place: Place, device: torch.device, ranks: Ranks) -> None:
+    def __init__(self, spec: JobSpec, place: Place, device: torch.device, ranks: Ranks, stop: StopRequest) -> None:
         """Checks and plans, without a change to the run folder."""
         self.started = time.monotonic()
-        self.device, self.ranks, self.folder = device, ranks, RunFolder(spec.output_dir)
+        self.place, self.device, self.ranks, self.stop = place, device, ranks, stop
+        self.folder = RunFolder(spec.output_dir)
         own = describe_hardware(device, place.ranks, place.local_ranks)
         # Every rank must come to the same plan, so all plan for the one with the least memory.
         hardware = Hardware(**min(ranks.gather(asdict(own)), key=lambda facts: facts["memory_bytes"]))
         ranks.on_first(self.folder.check_usable)
-        with ranks.together():
-            self.inputs = Inputs.of(spec)
-            self.plan: Plan = self.inputs.plan(hardware)
-        spec = self.inputs.spec
-        self.spec = spec.model_copy(update={"train": spec.train.model_copy(update={"precision": self.plan.precision})})
-        self.model_digest = ranks.on_first(lambda: self.inputs.source.digest)
-        if len({*ranks.gather(self.inputs.train.digest)}) > 1:
+        with ranks.together(), stop.interruptible():
+            self.inputs = inputs = Inputs.of(spec, ranks.count)
+            self.plan = plan = inputs.plan(hardware)
+            model_digest = inputs.source.digest if ranks.is_first else None
+            inputs.source.download()
+        if len({*ranks.gather(inputs.train.digest)}) > 1:
             raise InputError("data.train: the ranks read different data. Give every machine the same files.")
-        self.method = make_method(self.spec.method)
-        self.objective = OBJECTIVES[self.spec.objective.type]()
+        self.spec = spec = inputs.spec.with_precision(plan.precision)
+        self.record = RunRecord(ranks.gather(model_digest)[0], inputs.train.digest, plan.schedule.steps)
 
-    def claim_folder(self, stack: ExitStack, *, restart: bool) -> bool:
-        """On rank 0. Returns whether the run in the folder is finished already."""
-        folder, record = self.folder, RunRecord(self.model_digest, self.inputs.train.digest, self.plan.schedule.steps)
-        stack.enter_context(folder.claimed())
-        if restart and folder.record.exists():
-            log.info("The earlier run is now in %s.", folder.move_aside())
-        if folder.holds_work:
-            record.check_continues(folder, self.spec)
-            if (report := folder.finished_report()) and report["steps"] == record.steps:
-                return True
-            if not folder.checkpoint_folders():
-                raise InputError(
-                    f"{folder.path} has a result, but no checkpoint to go on from. Add --restart to move it aside, or "
-                    "name it as method.init_from in a new run."
-                )
-        needed, free = 3 * 4 * self.plan.model.trainable_parameters, shutil.disk_usage(folder.path).free
-        if free < needed:
-            raise InputError(f"output_dir: one checkpoint needs {needed:,} bytes, and {folder.path} has {free:,} free.")
-        record.write(folder, self.spec)
-        write_json(folder.zero_config, self.plan.zero_config)
-        folder.stop_file.unlink(missing_ok=True)
-        return False
+        self.method, self.objective = make_method(spec.method), OBJECTIVES[spec.objective.type]()
+        self.progress, self.guard = Progress(plan.schedule), OverflowGuard(fp16=plan.precision == "fp16")
+        self.stopping = Stopping(stop, self.folder, ranks, 60 * spec.launch.timeout_minutes)
+        self.evaluate = Evaluate(inputs.eval, spec.evaluate, self.objective, self.stopping.check)
+        form, digest = inputs.formats[0].form, self.record.model_digest
+        description = Description(spec.model, digest, spec.method, plan.precision, form, inputs.stop_ids)
+        self.blueprint = Blueprint(description, inputs.source.tokenizer.chat_template)
 
-    def run(self, stop: StopRequest) -> None:
-        spec, inputs, plan = self.spec, self.inputs, self.plan
-        if not plan.fits:
-            log.warning("The job may not fit in memory. `zerolora plan` shows what it needs.")
-        description = Description(
-            spec.model, self.model_digest, spec.method, plan.precision, inputs.formats[0].form, inputs.stop_ids
-        )
-        progress, guard = Progress(plan.schedule), OverflowGuard(fp16=plan.precision == "fp16")
-        blueprint = Blueprint(description)
-        evaluate = Evaluate(inputs.eval, spec.evaluate.every_steps, self.objective, plan.layout.micro_batch_tokens)
-        hooks = self._hooks(evaluate, stop)
-        parts: list[Stateful] = [progress, guard, blueprint, self.method, self.objective, *hooks]
-        # Last, so that a checkpoint holds all that the other hooks did in its step.
-        hooks.append(SaveCheckpoints(spec.checkpoint, self.folder, parts, self.ranks))
-
-        checkpoint = newest_whole([Path(p) for p in self.ranks.on_first(self._checkpoint_paths)], self.ranks)
-        if checkpoint:
+    def run(self) -> None:
+        for note in self.plan.all_notes():
+            log.warning("%s", note)
+        hooks, parts = self._hooks_and_parts()
+        if checkpoint := self._checkpoint():
             log.info("Resuming from %s.", checkpoint.folder)
-            _restore(parts, checkpoint)
-        network = self._network(blueprint)
-        engine = Engine(network, spec.optimizer, plan.zero_config, self.ranks, guard, pack([excerpt(inputs.train[0])]))
+            for part in parts:
+                if state := checkpoint.part(part.name):
+                    part.restore(state)
+        network, spec, progress = self._network(), self.spec, self.progress
+        filler, budget = pack([excerpt(self.inputs.train[0])]), self.plan.layout.micro_batch_tokens
+        engine = Engine(network, spec.optimizer, self.plan.zero_config, self.ranks, self.guard, filler, budget)
         try:
-            self._probe(engine)
+            self._settle_plan(engine)
             if checkpoint:
-                self._restore_parameters(engine, checkpoint)
-            cutter = Cutter(network.path.packing, plan.layout.micro_batch_tokens, self.ranks.rank, self.ranks.count)
-            steps = inputs.steps.prepared(progress.step + 1, plan.schedule.steps, cutter)
+                engine.restore(checkpoint, self.objective)
             setup_seconds = time.monotonic() - self.started
+            steps = self.inputs.steps.prepared(progress.step + 1, progress.schedule.steps, engine.cutter)
             run_loop(engine, self.objective, steps, hooks, progress, spec.train.seed)
-            if not progress.finished:
+            if progress.stop_reason:
                 raise Stopped(
                     f"Stopped by {progress.stop_reason} after step {progress.step}. The same command resumes."
                 )
-            guard.check_learnt(progress.step)
+            self.guard.check_learnt(progress.step)
+            if progress.best_step not in (None, progress.step):
+                if not (best := self._checkpoint(f"step-{progress.best_step}")):
+                    raise JobError(f"The best checkpoint, step-{progress.best_step}, is gone. Unset evaluate.best.")
+                engine.restore(best, self.objective)
         finally:
             engine.close()
+        self._finish(network, setup_seconds)
 
-        report = self._report(network, progress, guard, evaluate) | {"setup_seconds": setup_seconds}
-        result = RESULTS[spec.method.type](
-            self.folder.path,
-            network.model,
-            inputs.source.tokenizer,
-            description,
-            lambda folder: self._load(folder_source(folder, spec.model)),
-            self.ranks,
-        )
-        report |= {"runtime_seconds": time.monotonic() - self.started}
-        self.ranks.on_first(lambda: write_json(self.folder.report, finite(report)))
-        log.info("The result is in %s.", result)
-
-    def _checkpoint_paths(self) -> list[str]:
-        return [str(folder) for folder in self.folder.checkpoint_folders()]
-
-    def _hooks(self, evaluate: Evaluate, stop: StopRequest) -> list[Hook]:
-        hooks = [evaluate, LogMetrics(self.folder), StopOnRequest(stop, self.folder)]
+    def _hooks_and_parts(self) -> tuple[list[Hook], list[Stateful]]:
+        hooks = [self.evaluate, LogMetrics(self.folder)]
         if self.spec.export.loralib_every_epoch and isinstance(self.spec.method, LoraSpec):
             hooks.append(ExportEveryEpoch(self.folder.path / "loralib", self.spec.method))
         if self.ranks.is_first:
             hooks.append(ShowProgress())
-        return hooks
+        parts: list[Stateful] = [self.progress, self.guard, self.blueprint, self.method, self.objective, *hooks]
+        buffer_bytes = save_buffer_bytes(self.device, self.place.local_ranks)
+        saver = SaveCheckpoints(self.spec.checkpoint, self.folder, parts, self.ranks, buffer_bytes)
+        # The saver goes last, so that a checkpoint holds all that the other hooks did in its step.
+        return [CatchUp(saver), *hooks, self.stopping, saver], parts
+
+    def _checkpoint(self, name: str | None = None) -> Checkpoint | None:
+        """The newest whole one, or the one of that name."""
+        folders = self.ranks.on_first(lambda: [str(folder) for folder in self.folder.checkpoint_folders()])
+        return newest_whole([Path(folder) for folder in folders if name in (None, Path(folder).name)], self.ranks)
 
     def _load(self, source: ModelSource) -> nn.Module:
         dtype = self.method.base_dtype(DTYPES[self.plan.precision])
-        with self.ranks.together(), sharded_loading(self.plan.zero_config, dtype):
-            return source.load(dtype)
+        # Sharded loading is a chain of collectives, which one rank cannot leave by itself.
+        stoppable = nullcontext() if self.plan.layout.stage == 3 else self.stop.interruptible()
+        with self.ranks.together(), stoppable, sharded_loading(self.plan.zero_config, dtype):
+            model = source.load(dtype)
+        self.stopping.check()
+        return model
 
-    def _network(self, blueprint: Blueprint) -> Network:
-        inputs, family = self.inputs, family_of(self._load(self.inputs.source))
+    def _network(self) -> Network:
+        inputs, blueprint, family = self.inputs, self.blueprint, family_of(self._load(self.inputs.source))
         known = inputs.grow(family, read_whole)
         if blueprint.untrained_ids is None:
-            found = untrained_ids(family, inputs.control_ids, inputs.stop_ids, read_whole)
+            found = untrained_ids(family, inputs.added_ids("read"), inputs.added_ids("predicted"), read_whole)
             blueprint.untrained_ids = self.ranks.gather(sorted(known.union(found)))[0]
         if untrained := inputs.source.token_names(blueprint.untrained_ids or ()):
             log.info("The model has not learnt %s, so their embeddings are trained too.", ", ".join(untrained.values()))
@@ -202,48 +188,49 @@ class Job:
         network.recompute(self.plan.layout.recompute_layers)
         return network
 
-    def _probe(self, engine: Engine) -> None:
-        batch = probe_batch(self.inputs.train[0], self.inputs.source.rows)
-        probe = Probe(engine.network, engine.forward, batch, self.ranks.all)
-        if reason := probe.choose_path(
-            self.plan.packing, self.plan.kernels, self.method.fused_path(engine.network.family)
-        ):
+    def _settle_plan(self, engine: Engine) -> None:
+        """Correct the plan by what only the loaded model can show."""
+        network, plan, train = engine.network, self.plan, self.inputs.train
+        probe = Probe(network, engine.forward, probe_batch(train[0], self.inputs.source.rows), self.ranks.all)
+        if reason := probe.choose_path(plan.packing, plan.kernels, self.method.fused_path(network.family)):
             if self.spec.train.packing != "auto":
-                raise InputError(f'train.packing is "{self.plan.packing}", but {reason}. Set it to "auto".')
-            packing = engine.network.path.packing
-            self.plan = replace(self.plan, packing=packing, reasons=self.plan.reasons | {"packing": reason})
-        self.plan = replace(self.plan, kernels=engine.network.path.kernels)
+                raise InputError(f'train.packing is "{plan.packing}", but {reason}. Set it to "auto".')
+            plan = replace(plan, packing=network.path.packing, reasons=plan.reasons | {"packing": reason})
+        if self.ranks.all(survives_out_of_memory(self.device)):
+            share = 1 if plan.packing == "single" else math.ceil(self.spec.train.batch_size / self.ranks.count)
+            plan = replace(plan, layout=fit_layout(engine, self.objective, plan, train.longest(), share))
+            engine.micro_batch_tokens = plan.layout.micro_batch_tokens
+        self.plan = replace(plan, kernels=network.path.kernels)
         self.ranks.on_first(lambda: write_json(self.folder.plan, self.plan.summary()))
         log.info("%s", self.plan.headline())
 
-    def _restore_parameters(self, engine: Engine, checkpoint: Checkpoint) -> None:
-        checkpoint.check_parameters(list(engine.parameters))
-        engine.prime(self.objective)
-        state = engine.optimizer_state()
-        for name, parameter in engine.parameters.items():
-            state.write(parameter, checkpoint.parameter(name))
-
-    def _report(self, network: Network, progress: Progress, guard: OverflowGuard, evaluate: Evaluate) -> dict[str, Any]:
-        return {
+    def _finish(self, network: Network, setup_seconds: float) -> None:
+        progress, description = self.progress, self.blueprint.description
+        report: dict[str, Any] = {
             "steps": progress.step,
-            "skipped_steps": guard.skipped,
+            "result_step": progress.best_step or progress.step,
+            "skipped_steps": self.guard.skipped,
             "trainable_parameters": count_parameters(network, trainable_only=True),
             "total_parameters": count_parameters(network),
-            "eval": evaluate.final,
-            "eval_before": evaluate.before,
+            "eval": self.evaluate.of_result,
+            "eval_before": self.evaluate.before,
             "samples_seen": progress.samples_seen,
             "tokens_seen": progress.tokens_seen,
-            "train_seconds": progress.step_seconds,
             "tokens_per_second": progress.tokens_seen / progress.step_seconds,
             "samples_per_second": progress.samples_seen / progress.step_seconds,
-            "peak_memory_bytes": max(self.ranks.gather(peak_memory_bytes(self.device))),
+            "setup_seconds": setup_seconds,
+            "train_seconds": progress.step_seconds,
             "ranks": self.ranks.count,
             "path": network.path.name,
             "versions": {"zerolora": VERSION} | {library: version(library) for library in LIBRARIES},
         }
 
+        def load(folder: Path) -> nn.Module:
+            return self._load(folder_source(folder, self.spec.model))
 
-def _restore(parts: Sequence[Stateful], checkpoint: Checkpoint) -> None:
-    for part in parts:
-        if state := checkpoint.part(part.name):
-            part.restore(state)
+        result = Result(network.model, self.inputs.source.tokenizer, description, self.ranks, load, self.stopping.check)
+        folder = RESULTS[self.spec.method.type](self.folder.path, result)
+        report["peak_memory_bytes"] = max(self.ranks.gather(peak_memory_bytes(self.device)))
+        report["runtime_seconds"] = time.monotonic() - self.started
+        self.ranks.on_first(lambda: write_json(self.folder.report, finite(report)))
+        log.info("The result is in %s.", folder)

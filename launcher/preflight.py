@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from torch import Tensor
 
@@ -23,8 +24,10 @@ from launcher.models.source import ModelSource, context_of
 from launcher.models.weights import ReadWhole, grow_vocabulary
 from launcher.plan.facts import Hardware
 from launcher.plan.planner import Plan, make_plan
+from launcher.plan.user_config import UserConfig
 from launcher.spec import JobSpec
 from launcher.spec.data import Source
+from launcher.spec.launch import LaunchSpec
 from launcher.spec.loading import check_files
 
 log = logging.getLogger(__name__)
@@ -39,16 +42,17 @@ class Inputs:
     start: Adapter | None = None
 
     @classmethod
-    def of(cls, spec: JobSpec) -> "Inputs":
-        """The result's spec has the model's commit, and the settings that `method.init_from` supplies."""
-        check_files(spec)
+    def of(cls, spec: JobSpec, ranks: int | None = None) -> "Inputs":
+        """The result's spec has the model's commit, and the settings from `method.init_from` and `zero.config`."""
+        check_files(spec.model_copy(update={"launch": LaunchSpec()}))  # only the launching machine needs the hostfile
+        spec = UserConfig.read(spec.zero.config).translated(spec, ranks)
         source = ModelSource(spec.model)
         method, start = read_start(spec.method)
         return cls(spec.model_copy(update={"model": source.spec, "method": method}), source, start)
 
     @cached_property
     def prompter(self) -> Prompter:
-        return Prompter(self.source.tokenizer)
+        return Prompter(self.source.tokenizer, self.spec.model.template_date)
 
     @cached_property
     def train(self) -> ExampleSet:
@@ -70,9 +74,9 @@ class Inputs:
     def stop_ids(self) -> list[int]:
         return list(dict.fromkeys(self.prompter.stop_id(chat=format_.chat) for format_ in self.formats))
 
-    @property
-    def control_ids(self) -> list[int]:
-        return sorted({id_ for format_ in self.formats for id_ in self.prompter.control_ids(chat=format_.chat)})
+    def added_ids(self, use: Literal["read", "predicted"]) -> list[int]:
+        """The tokenizer's added tokens, special ones among them, that the training data uses in this way."""
+        return sorted({id_ for ids in self.train.each(f"added_ids_{use}") for id_ in ids})
 
     def grow(self, family: Family, read: ReadWhole) -> set[int]:
         """Make room for every token, and return those known to need training without a look at the weights."""
@@ -104,6 +108,11 @@ class Inputs:
         longest = max(length for examples in (self.train, *self.eval.values()) for length in examples.each("longest"))
         model = model_facts(family, longest, fusable=method.fused_path(family) is not None)
         return make_plan(self.spec, model, self.steps.facts(), hardware)
+
+    def prepare(self) -> None:
+        """Fill the caches, so that the job needs no network."""
+        self.plan(Hardware("cuda", 1, 1 << 40, "bf16", has_fp8=True))  # with no limit that hardware could set
+        self.source.download()
 
     def _cached(self, source: Source) -> CachedSource:
         data, context = self.spec.data, context_of(self.source.config)

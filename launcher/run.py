@@ -1,10 +1,13 @@
 """The worker: `deepspeed launcher/run.py --spec job.json`. It also runs under torchrun, srun, mpirun or alone."""
 
 import argparse
+import json
 import os
+import re
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 if not __package__:
@@ -13,48 +16,70 @@ if not __package__:
 
 from launcher.api import run_rank
 from launcher.errors import JobError
-from launcher.files import write_json
-from launcher.spawn.environment import Place, launched_place
+from launcher.spawn.environment import Place, launched_place, launcher_ids
+from launcher.spawn.signals import StopRequest, handling_stop_signals
+from launcher.spawn.work import SPEC_VARIABLE, Failure
 from launcher.spec import load_spec
 
 HEAD_START_SECONDS = 1
+# How gloo, NCCL and the rendezvous store say that a peer is gone.
+LOST_PEER = re.compile(r"(closed|reset) by (remote )?peer|Broken pipe|remote process exited|Failed to recv|Read error")
 
 
-def main() -> int:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Run one rank of a zerolora job.")
-    parser.add_argument("--spec", required=True, help="the job's JSON or YAML file")
+    parser.add_argument("--spec", help="the job's JSON or YAML file")
     parser.add_argument("--set", action="append", default=[], metavar="FIELD=VALUE", help="override a field")
     parser.add_argument("--restart", action="store_true", help="move an earlier run aside and start afresh")
-    parser.add_argument("--error-file", type=Path, help=argparse.SUPPRESS)  # where `zerolora train` looks for the cause
+    parser.add_argument("--all-reduce", action="store_true", help="only check that the ranks reach each other")
+    parser.add_argument("--error-file", type=Path, help=argparse.SUPPRESS)  # where our spawners look for the cause
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # the environment has it too
     arguments = parser.parse_args()
+    if not (arguments.spec or arguments.all_reduce or SPEC_VARIABLE in os.environ):
+        parser.error("--spec is required")
+    return arguments
 
-    place = None
+
+def work(arguments: argparse.Namespace, stop: StopRequest) -> tuple[Failure | None, bool]:
+    """The failure, and whether another rank is sure to have the same one to show."""
+    place, joined = Place(), False
     try:
-        place = launched_place()
-        spec = load_spec(arguments.spec, arguments.set)
-        run_rank(spec, place or Place(), restart=arguments.restart, watch_parent=place is not None)
+        place = launched_place() or place
+        if arguments.all_reduce:
+            from launcher.engine.ranks import check_all_reduce
+
+            check_all_reduce(place)
+        else:
+            spec = load_spec(arguments.spec or json.loads(os.environ[SPEC_VARIABLE]), arguments.set)
+            joined = True
+            run_rank(spec, place, stop, restart=arguments.restart)
     except JobError as error:
-        exit_code, message = error.exit_code, str(error)
-        if place and place.rank and not arguments.error_file:
-            # Rank 0 has the same message. A launcher would kill it in mid-sentence if another rank left first.
-            time.sleep(HEAD_START_SECONDS)
-            return exit_code
-    except Exception:
-        exit_code, message = 1, f"Rank {place.rank if place else 0} failed:\n{traceback.format_exc()}"
-    else:
-        return 0
-    if arguments.error_file and arguments.error_file.parent.exists():
-        write_json(arguments.error_file, {"exit_code": exit_code, "message": message, "time": time.time()})
-    else:
-        print(message, file=sys.stderr)
-    return exit_code
+        return Failure(error.exit_code, str(error), time.time()), bool(place.rank if joined else place.local_rank)
+    except KeyboardInterrupt:
+        return Failure(130, "Interrupted without saving.", time.time()), bool(place.rank)
+    except Exception as error:
+        if isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
+            return Failure(1, f"Rank {place.rank} lost its connection to another rank.", time.time(), True), False
+        return Failure(1, f"Rank {place.rank} failed:\n{traceback.format_exc()}", time.time()), False
+    return None, False
+
+
+def main() -> None:
+    arguments, stop = parse_arguments(), StopRequest(launcher_ids())
+    with handling_stop_signals(stop.note):  # to the very end, as a launcher signals the others when one rank leaves
+        failure, is_repeat = work(arguments, stop)
+        with suppress(OSError):  # the launcher, and its terminal with it, may be gone
+            if failure and arguments.error_file:
+                arguments.error_file.write_text(json.dumps(vars(failure)))
+            elif is_repeat:
+                time.sleep(HEAD_START_SECONDS)  # a launcher would kill the rank that is showing it
+            elif failure:
+                print(failure.message, file=sys.stderr)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        # Tearing down torch takes a second, and a thread that waits for a dead rank would never let the process end.
+        os._exit(failure.exit_code if failure else 0)
 
 
 if __name__ == "__main__":
-    code = main()
-    # Tearing down torch takes a second, and a thread that waits for a dead rank would never let the process end.
-    if code:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(code)
+    main()

@@ -59,7 +59,7 @@ def evaluate(spec_or_run: Path, overrides: Sequence[str] = ()) -> Scores:
         budget = spec.train.micro_batch_tokens
         cutter = Cutter(network.path.packing, FAST_PASS_TOKENS[device.type] if budget == "auto" else budget)
         objective = OBJECTIVES[spec.objective.type]()
-        return {name: score(examples, objective, network, cutter, Ranks(), None) for name, examples in sets.items()}
+        return {name: score(examples, objective, network, cutter, Ranks()) for name, examples in sets.items()}
 
 
 def _starting_model(inputs: Inputs, dtype: torch.dtype) -> torch.nn.Module:

@@ -13,6 +13,8 @@ from pkgutil import resolve_name
 
 # Before any library reads them: no test needs the network, or touches the user's caches.
 os.environ.update(HF_HOME=tempfile.mkdtemp(prefix="zerolora-tests-"), HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+if "gpu" not in sys.argv:  # the other tests start more ranks than a machine may have GPUs
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 atexit.register(shutil.rmtree, os.environ["HF_HOME"], ignore_errors=True)
 
 import hypothesis

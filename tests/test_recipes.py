@@ -10,6 +10,8 @@ STAND_INS = {
     "chatglm-6b-lora-zero2.json": "remote",
     "demo.json": "llama_tied",
     "glm-4-9b-lora-zero2.json": "glm",
+    "llama-3.1-70b-lora-two-nodes.json": "llama",
+    "llama-3.1-8b-full-one-node.json": "llama",
     "llama-3.1-8b-alpaca-lora.json": "llama",
 }
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from launcher.cli import before, results, training
+from launcher.cli import before, cluster, results, training
 from launcher.errors import JobError
 
 app = typer.Typer(
@@ -20,6 +20,9 @@ for command in (
     before.validate,
     before.plan,
     before.preview,
+    before.prepare,
+    cluster.slurm,
+    cluster.doctor,
     before.schema,
     results.generate,
     results.export,
@@ -34,3 +37,8 @@ def main() -> None:
     except JobError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_code)
+    except OSError as error:
+        if not error.filename:
+            raise
+        print(f"{error.filename}: {error.strerror}. Check that path, its permissions and its disk.", file=sys.stderr)
+        sys.exit(JobError.exit_code)

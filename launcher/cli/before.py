@@ -7,8 +7,10 @@ from typing import Annotated
 import typer
 
 from launcher.cli.options import AsJson, Nproc, Overrides, SpecFile
+from launcher.plan.facts import Hardware
 from launcher.plan.user_config import UserConfig
 from launcher.spawn.environment import Place, local_rank_count
+from launcher.spawn.hostfile import read_hostfile
 from launcher.spec import JobSpec, load_spec
 from launcher.spec.loading import check_files
 
@@ -19,7 +21,9 @@ def validate(spec: SpecFile, overrides: Overrides = None) -> None:
     """Check a spec, and that the files it names exist."""
     job = load_spec(spec, overrides or ())
     check_files(job)
-    UserConfig.read(job.zero.config).layout(job.zero)
+    UserConfig.read(job.zero.config).translated(job, ranks=None)
+    if job.launch.hostfile:
+        read_hostfile(job.launch.hostfile)
     print(f"{spec} is valid.")
 
 
@@ -28,17 +32,29 @@ def schema() -> None:
     print(json.dumps(JobSpec.model_json_schema(), indent=2))
 
 
-def plan(spec: SpecFile, nproc: Nproc = None, as_json: AsJson = False, overrides: Overrides = None) -> None:
+def plan(
+    spec: SpecFile,
+    nproc: Nproc = None,
+    gpus: Annotated[int | None, typer.Option(min=1, help="Plan for this many GPUs, present or not.")] = None,
+    gpu_memory: Annotated[float | None, typer.Option(min=1, help="GiB on each of them. By default 80.")] = None,
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
     """Show the steps, the layout, the memory per rank and the ZeRO config, without loading weights."""
     job = load_spec(spec, overrides or ())
-    ranks = nproc or local_rank_count(job.launch.nproc)
+    slots = [*read_hostfile(job.launch.hostfile).values()] if job.launch.hostfile and not (nproc or gpus) else []
+    slots = slots or [gpus or nproc or local_rank_count(job.launch.nproc)]
 
     from launcher.engine.device import describe_hardware, device_for
     from launcher.preflight import Inputs
     from launcher.reports.logs import logging_to_terminal
 
+    if gpus or gpu_memory:
+        hardware = Hardware("cuda", sum(slots), int((gpu_memory or 80) * 2**30), "bf16", has_flash=True, has_fp8=True)
+    else:
+        hardware = describe_hardware(device_for(Place()), sum(slots), max(slots))
     with logging_to_terminal():
-        made = Inputs.of(job).plan(describe_hardware(device_for(Place()), ranks, ranks))
+        made = Inputs.of(job, hardware.ranks).plan(hardware)
     summary = made.summary()
     if as_json:
         print(json.dumps(summary, indent=2))
@@ -48,10 +64,30 @@ def plan(spec: SpecFile, nproc: Nproc = None, as_json: AsJson = False, overrides
     print(f"The longest example has {made.data.longest:,}. Common prefixes save {made.data.shared:.0%} of a step.\n")
     for name, reason in made.reasons.items():
         print(f"{name:<20}{summary[name]!s:<10}{reason}")
-    print(f"\nEstimated memory per rank{'' if made.fits else ' (it does not fit)'}:")
+    print("\nEstimated memory per rank:")
     for name, size in summary["memory_per_rank"].items():
         print(f"  {name.removesuffix('_bytes'):<12}{size / 2**30:8.2f} GiB")
     print(f"\nZeRO config:\n{json.dumps(made.zero_config, indent=2)}")
+    for note in made.all_notes():
+        print(f"\n{note}")
+
+
+def prepare(spec: SpecFile, overrides: Overrides = None) -> None:
+    """Download the model and tokenise the data, so that the job needs no network."""
+    prepared(load_spec(spec, overrides or ()))
+    print("The model and the data are cached.")
+
+
+def prepared(job: JobSpec) -> JobSpec:
+    """Fill the caches, and return the spec with the commit of the model that is in them."""
+    from launcher.preflight import Inputs
+    from launcher.reports.logs import logging_to_terminal
+    from launcher.reports.record import with_earlier_choices
+
+    with logging_to_terminal():
+        inputs = Inputs.of(with_earlier_choices(job))
+        inputs.prepare()
+    return job.model_copy(update={"model": inputs.spec.model})
 
 
 def preview(

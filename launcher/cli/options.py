@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -12,3 +13,9 @@ Overrides = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 Nproc = Annotated[int | None, typer.Option(min=1, help="Ranks on this machine. By default, one for each GPU.")]
+Hostfile = Annotated[Path | None, typer.Option(help="A file with a line `host slots=N` for each machine.")]
+
+
+def launch_overrides(nproc: int | None, hostfile: Path | None) -> list[str]:
+    settings = {"launch.nproc": nproc, "launch.hostfile": hostfile and str(hostfile)}
+    return [f"{name}={json.dumps(value)}" for name, value in settings.items() if value]

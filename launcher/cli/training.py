@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from launcher import api
-from launcher.cli.options import Nproc, Overrides, SpecFile
+from launcher.cli.options import Hostfile, Nproc, Overrides, SpecFile, launch_overrides
 from launcher.errors import InputError
 from launcher.files import read_json
 from launcher.spec import load_spec
@@ -17,14 +17,16 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 def train(
     spec: SpecFile,
     nproc: Nproc = None,
+    hostfile: Hostfile = None,
     dev: Annotated[bool, typer.Option("--dev", help="One device, in this process, so that a debugger works.")] = False,
     restart: Annotated[bool, typer.Option("--restart", help="Move an earlier run aside and start afresh.")] = False,
     overrides: Overrides = None,
 ) -> None:
     """Run a job, or resume it."""
-    if dev and nproc not in (None, 1):
-        raise InputError("--dev runs one rank. Leave out either it or --nproc.")
-    api.train(load_spec(spec, overrides or ()), nproc=1 if dev else nproc, restart=restart)
+    if (hostfile and (dev or nproc)) or (dev and nproc not in (None, 1)):
+        raise InputError("--dev, --nproc and --hostfile each decide how many ranks run. Give only one of them.")
+    job = load_spec(spec, [*(overrides or ()), *launch_overrides(None, hostfile), *["launch.launcher=ssh"] * dev])
+    api.train(job, nproc=1 if dev else nproc, restart=restart)
 
 
 def demo(overrides: Overrides = None) -> None:

@@ -77,6 +77,9 @@ class ExampleSet:
     def each(self, fact: str) -> list[Any]:
         return [source.summary[fact] for source in self.sources]
 
+    def longest(self) -> Example:
+        return max((source[source.summary["longest_index"]] for source in self.sources), key=lambda e: e.tokens)
+
     @property
     def digest(self) -> str:
         return json_digest(self.each("digest"))
@@ -99,40 +102,58 @@ def cached_source(source: Source, prompter: Prompter, limits: Limits) -> CachedS
     return CachedSource(folder, source)
 
 
+class _Summary:
+    """What the planner and the checks need to know of a source, so that they never read it all again."""
+
+    def __init__(self, added_ids: set[int]) -> None:
+        names = ("examples", "tokens", "supervised_tokens", "longest", "longest_index", "largest_id")
+        self.counts = dict.fromkeys((*names, "dropped", "truncated"), 0)
+        self._digest = xxhash.xxh3_128()
+        self._added = added_ids
+        self._read: set[int] = set()
+        self._predicted: set[int] = set()
+
+    def cells_of(self, example: Example) -> tuple[np.ndarray, ...]:
+        """Count an example in, and return it as a row of the table."""
+        ids = np.concatenate([sequence.ids for sequence in example.sequences])
+        supervised = np.concatenate([sequence.supervised for sequence in example.sequences])
+        lengths = np.array([len(sequence) for sequence in example.sequences], dtype=np.int32)
+        self._digest.update(lengths.tobytes() + ids.tobytes() + supervised.tobytes())
+        self._read |= self._added.intersection(ids[:-1].tolist())
+        self._predicted |= self._added.intersection(targets := ids[supervised].tolist())
+        counts = self.counts
+        if len(ids) > counts["longest"]:
+            counts["longest"], counts["longest_index"] = len(ids), counts["examples"]
+        counts["examples"] += 1
+        counts["tokens"] += len(ids)
+        counts["supervised_tokens"] += len(targets)
+        counts["largest_id"] = max(counts["largest_id"], int(ids.max()))
+        return ids, supervised.view(np.uint8), lengths, np.array([example.origin.row])
+
+    def to_json(self) -> dict[str, Any]:
+        added = {"added_ids_read": sorted(self._read), "added_ids_predicted": sorted(self._predicted)}
+        return self.counts | added | {"digest": self._digest.hexdigest()}
+
+
 def _tokenise(source: Source, prompter: Prompter, limits: Limits, path: Path) -> dict[str, Any]:
     rows = read_rows(source)
     if not (first := next(rows, None)):
         cause = f'no row matches "where" ({source.where})' if source.where else "it is empty"
         raise InputError(f"{source.location} gives no examples: {cause}.")
     format_, rows = choose_format(source, first, prompter), chain([first], rows)
-    counts = dict.fromkeys(("tokens", "supervised_tokens", "longest", "largest_id", "dropped", "truncated"), 0)
-    digest = xxhash.xxh3_128()
+    summary = _Summary(set(prompter.tokenizer.added_tokens_decoder))
     with pa.ipc.new_file(str(path), _SCHEMA) as writer:
         while chunk := list(islice(rows, ROWS_AT_ONCE)):
-            records = []
-            for whole in format_.examples(chunk):
-                if not (example := limits.apply(whole)):
-                    counts["dropped"] += 1
-                    continue
-                ids = np.concatenate([sequence.ids for sequence in example.sequences])
-                supervised = np.concatenate([sequence.supervised for sequence in example.sequences]).view(np.uint8)
-                lengths = np.array([len(sequence) for sequence in example.sequences], dtype=np.int32)
-                records.append((ids, supervised, lengths, np.array([example.origin.row])))
-                digest.update(lengths.tobytes() + ids.tobytes() + supervised.tobytes())
-                counts["truncated"] += example is not whole
-                counts["tokens"] += len(ids)
-                counts["supervised_tokens"] += int(supervised.sum())
-                counts["longest"] = max(counts["longest"], len(ids))
-                counts["largest_id"] = max(counts["largest_id"], int(ids.max()))
-            if records:
-                writer.write_batch(
-                    pa.record_batch(
-                        list(map(_as_column, zip(*records, strict=True), _COLUMNS.values())), schema=_SCHEMA
-                    )
-                )
+            pairs = [(whole, limits.apply(whole)) for whole in format_.examples(chunk)]
+            summary.counts["dropped"] += sum(kept is None for _, kept in pairs)
+            summary.counts["truncated"] += sum(kept not in (None, whole) for whole, kept in pairs)
+            if examples := [kept for _, kept in pairs if kept]:
+                columns = zip(*map(summary.cells_of, examples), strict=True)
+                writer.write_batch(pa.record_batch(list(map(_as_column, columns, _COLUMNS.values())), schema=_SCHEMA))
+    counts = summary.counts
     if not counts["tokens"]:
         raise InputError(
             f"{source.location} gives no examples: all {counts['dropped']} are longer than data.max_length "
             f'({limits.max_length}). Raise it, or set data.overflow to "truncate".'
         )
-    return counts | {"digest": digest.hexdigest(), "form": format_.form, "unit": first.origin.unit}
+    return summary.to_json() | {"form": format_.form, "unit": first.origin.unit}

@@ -1,5 +1,6 @@
 """Formats: what a row's columns mean."""
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
@@ -123,7 +124,8 @@ class Templated(TextFormat):
         if isinstance(prompt, str):
             columns = {column for _, column in self.prompt_parts if column}
             # A typed prompt fills a template's only column, unless it is written out in the template's form already.
-            if len(columns) != 1 or all(fixed in prompt for fixed, _ in self.prompt_parts):
+            pattern = "".join(re.escape(fixed) + (".*" if column else "") for fixed, column in self.prompt_parts)
+            if len(columns) != 1 or re.fullmatch(pattern, prompt, re.DOTALL):
                 return super().text(prompt, answer)
             prompt = Row({columns.pop(): prompt}, TYPED)
         return super().text(self._fill(self.prompt_parts, prompt, required=False), answer)

@@ -1,6 +1,9 @@
 """Turning prompts and answers into the tokens that the model sees at inference."""
 
+import json
+import re
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +14,7 @@ from launcher.files import json_digest
 
 Message = dict[str, str]
 _MARK = "zerolora-answer-mark"
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _ANCHORS = ("\n", "\t", "0", ".", "x")
 
 
@@ -29,8 +33,10 @@ class Text:
 
 
 class Prompter:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, today: date | None = None) -> None:
+        """`today` is the date that the chat template prints, so that the same row always gives the same tokens."""
         self.tokenizer = tokenizer
+        self._today = today
 
     @property
     def has_chat_template(self) -> bool:
@@ -42,7 +48,9 @@ class Prompter:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else [type(self.tokenizer).__name__, self.tokenizer.get_vocab()]
         sample = self.tokenizer("A sample, in 2 parts.")["input_ids"]
-        return json_digest([rules, sample, self.tokenizer.chat_template, self.tokenizer.special_tokens_map])
+        return json_digest(
+            [rules, sample, self.tokenizer.chat_template, self.tokenizer.special_tokens_map, str(self._today)]
+        )
 
     def chat(self, messages: list[Message], answer: str | None = None) -> Text:
         """The prompt as inference renders it, and the answer as the template writes it after that prompt."""
@@ -50,9 +58,10 @@ class Prompter:
         if answer is None:
             return Text(prompt, chat=True)
         whole = self._render([*messages, {"role": "assistant", "content": answer}])
-        if not whole.startswith(prompt):  # the template opens a fresh turn in another way than a finished one
-            return Text(prompt, answer, chat=True)
-        return Text(prompt, whole[len(prompt) :].removesuffix(self._turn_end[1]), chat=True)
+        if whole.startswith(prompt):
+            return Text(prompt, whole[len(prompt) :].removesuffix(self._turn_end[1]), chat=True)
+        # Some templates print the system text only in the last turn, and others open a fresh turn in their own way.
+        return Text(prompt, self.chat(messages[-1:], answer).answer if len(messages) > 1 else answer, chat=True)
 
     def stop_id(self, *, chat: bool) -> int:
         """The token that ends an answer."""
@@ -60,11 +69,6 @@ class Prompter:
         if stop is None and self.tokenizer.eos_token_id is None:
             raise InputError("model.name: the tokenizer has no end token, so the model could never learn to stop.")
         return int(self.tokenizer.eos_token_id if stop is None else stop)
-
-    def control_ids(self, *, chat: bool) -> list[int]:
-        """The special tokens that every prompt holds."""
-        text = self.chat([{"role": "user", "content": "?"}]) if chat else Text("?")
-        return sorted(set(self.prompt_ids([text])[0]) & self.tokenizer.added_tokens_decoder.keys())
 
     def prompt_ids(self, texts: list[Text]) -> list[list[int]]:
         """All texts are of one kind: chat or not."""
@@ -106,11 +110,17 @@ class Prompter:
         try:
             return str(
                 self.tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=add_generation_prompt
+                    messages, tokenize=False, add_generation_prompt=add_generation_prompt, chat_template=self._template
                 )
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise ChatError(f"the chat template fails on it: {error}") from None
+
+    @cached_property
+    def _template(self) -> str:
+        """With its date written in: transformers lets no function be passed to a template."""
+        template, today = str(self.tokenizer.get_chat_template()), self._today
+        return _NOW.sub(lambda call: json.dumps(today.strftime(call[2])), template) if today else template
 
     @cached_property
     def _added(self) -> list[int]:

@@ -11,15 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.files import cache_folder
-
 
 @cache
 def deepspeed() -> Any:
     """DeepSpeed, on the process group that is open already. It reads its settings while it is imported."""
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
-    os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder("triton")))
-    os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(cache_folder("extensions")))
     import deepspeed
 
     # It would print to standard output. The ranks' log files take its messages instead.

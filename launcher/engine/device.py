@@ -1,6 +1,7 @@
 """This process's device: what it can do, and how it is set up."""
 
 import ctypes
+import gc
 import os
 import platform
 import resource
@@ -13,7 +14,6 @@ import psutil
 import torch
 
 from launcher.errors import InputError
-from launcher.files import cache_folder
 from launcher.plan.facts import Hardware
 from launcher.spawn.environment import Place
 from launcher.spec.job import Precision
@@ -30,6 +30,20 @@ def device_for(place: Place) -> torch.device:
     return torch.device("cuda", place.local_rank)
 
 
+def _address_limit() -> list[int]:
+    return [limit for limit in resource.getrlimit(resource.RLIMIT_AS)[:1] if limit != resource.RLIM_INFINITY]
+
+
+def survives_out_of_memory(device: torch.device) -> bool:
+    """Whether running out is an error. On a CPU without `ulimit -v`, the system kills the process instead."""
+    return device.type == "cuda" or bool(_address_limit())
+
+
+def save_buffer_bytes(device: torch.device, local_ranks: int) -> int:
+    """Host memory for a checkpoint's copies. Beside a GPU it is idle; on a CPU, training needs it."""
+    return int(psutil.virtual_memory().available // (4 * local_ranks)) if device.type == "cuda" else 0
+
+
 def describe_hardware(device: torch.device, ranks: int, local_ranks: int) -> Hardware:
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
@@ -39,12 +53,13 @@ def describe_hardware(device: torch.device, ranks: int, local_ranks: int) -> Har
     limit = Path("/sys/fs/cgroup/memory.max")
     limits = [int(text) for text in (limit.read_text().split() if limit.exists() else ()) if text.isdigit()]
     memory = min([psutil.virtual_memory().total, *limits])
+    memory = min([memory // local_ranks, *_address_limit()])
     # Without these instructions bf16 is emulated, and many times slower than fp32.
     has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return Hardware(
         "cpu",
         ranks,
-        memory // local_ranks,
+        memory,
         "bf16" if has_bf16 else "fp32",
         has_onednn=torch.backends.mkldnn.is_available(),
     )
@@ -58,12 +73,11 @@ def using_device(device: torch.device, place: Place, *, tf32: bool) -> Iterator[
     # oneDNN keeps a kernel of about 0.5 MB for each shape that it has met, and no two passes have the same shapes.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "160")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder("inductor")))
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.reset_peak_memory_stats(device)
         matmul.fp32_precision = "tf32" if tf32 else "ieee"
-    elif platform.libc_ver()[0] == "glibc":
+    elif platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         # Otherwise each large tensor is mapped afresh, and every page of it faults on first use.
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 28)
@@ -76,6 +90,13 @@ def using_device(device: torch.device, place: Place, *, tf32: bool) -> Iterator[
     finally:
         torch.set_num_threads(threads)
         matmul.fp32_precision = fp32_precision
+
+
+def return_freed_memory() -> None:
+    """To the system. `using_device` has the allocator keep it otherwise."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from launcher.data.batch import Batch
+from launcher.data.cutting import Cutter
 from launcher.engine.backend import deepspeed
+from launcher.engine.checkpoint import Checkpoint
 from launcher.engine.guard import OverflowGuard
 from launcher.engine.optimizer import OptimizerState, make_optimizer
 from launcher.engine.ranks import Ranks
@@ -43,13 +45,20 @@ class Engine:
         ranks: Ranks,
         guard: OverflowGuard,
         filler: Batch,
+        micro_batch_tokens: int,
     ) -> None:
         """`filler` is a small batch for passes that only keep a rank in step with the others."""
         self.network, self.ranks, self.guard, self.filler = network, ranks, guard, filler
+        self.micro_batch_tokens = micro_batch_tokens
         self.stage: int = config["zero_optimization"]["stage"]
         self.parameters = trainable_parameters(network.model)
         self._optimizer = make_optimizer(optimizer, list(self.parameters.values()))
         self._engine = deepspeed().initialize(model=network, optimizer=self._optimizer, config=deepcopy(config))[0]
+        if self.stage == 3:
+            for buffer in network.buffers():  # DeepSpeed moves nothing of a model that was loaded in shards
+                buffer.data = buffer.data.to(network.device)
+            for parameter in network.family.head.parameters():  # the chunked loss reads them without calling the head
+                deepspeed().zero.register_external_parameter(network, parameter)
         self._unclipped_norm = math.nan
         if self.stage == 0 and not config["gradient_clipping"]:  # DeepSpeed then takes no norm
             self._optimizer.register_step_pre_hook(self._note_norm)
@@ -57,6 +66,10 @@ class Engine:
             for parameter in self.parameters.values():
                 parameter.register_hook(lambda gradient: gradient / guard.loss_scale)
         network.train()
+
+    @property
+    def cutter(self) -> Cutter:
+        return Cutter(self.network.path.packing, self.micro_batch_tokens, self.ranks.rank, self.ranks.count)
 
     def forward(self, computation: Computation) -> Tensor:
         return self._engine(computation)
@@ -97,7 +110,14 @@ class Engine:
     def optimizer_state(self) -> OptimizerState:
         return OptimizerState(self._engine, self._optimizer, self.ranks)
 
-    def prime(self, objective: Objective) -> None:
+    def restore(self, checkpoint: Checkpoint, objective: Objective) -> None:
+        checkpoint.check_parameters(list(self.parameters))
+        self._prime(objective)
+        state = self.optimizer_state()
+        for name, parameter in self.parameters.items():
+            state.write(parameter, checkpoint.parameter(name))
+
+    def _prime(self, objective: Objective) -> None:
         """Take a step that changes no weight, so that the optimizer has state to restore into."""
         for loss in self.filler_losses(objective, 1):
             self._backward(loss, 0.0)

@@ -1,4 +1,4 @@
-"""The hooks that every job has: stopping, logging and the progress bar."""
+"""The hooks that report on a job: its logs, its metrics and the progress bar."""
 
 import logging
 import time
@@ -12,26 +12,10 @@ from launcher.engine.loop import Hook, Progress
 from launcher.reports.logs import FILE_ONLY, console
 from launcher.reports.metrics import append_metrics, rewind_metrics
 from launcher.reports.run_folder import RunFolder
-from launcher.spawn.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
 PLAIN_LINE_SECONDS = 10
-
-
-class StopOnRequest(Hook):
-    name = "stop"
-
-    def __init__(self, request: StopRequest, folder: RunFolder) -> None:
-        self._request, self._folder = request, folder
-
-    def after_step(self, progress: Progress, engine: Engine) -> None:
-        reason = self._request.reason()
-        if engine.ranks.is_first and self._folder.stop_file.exists():
-            reason = f"the file {self._folder.stop_file.name}"
-            self._folder.stop_file.unlink()
-        if not engine.ranks.all(reason is None):
-            progress.stop_reason = next(filter(None, engine.ranks.gather(reason)))
 
 
 class LogMetrics(Hook):
@@ -41,7 +25,7 @@ class LogMetrics(Hook):
         self._path = folder.metrics
 
     def before_training(self, progress: Progress, engine: Engine) -> None:
-        engine.ranks.on_first(lambda: rewind_metrics(self._path, progress.step))
+        engine.ranks.on_first(lambda: rewind_metrics(self._path, progress.step, progress.metrics))
 
     def after_step(self, progress: Progress, engine: Engine) -> None:
         shown = ("train/loss", "train/samples_seen", "perf/rank_samples_per_second", "perf/world_samples_per_second")

@@ -28,6 +28,8 @@ class Progress(Stateful):
     step_seconds: float = 0.0
     metrics: dict[str, Any] = field(default_factory=dict)
     """The line of the step that has just been taken. Hooks may add to it."""
+    best_step: int | None = None
+    """Set by a hook if the result is not to be the last step. That step is saved, and its checkpoint is kept."""
     stop_reason: str | None = None
     """Set by a hook, on every rank alike, to end the loop once the other hooks have seen this step."""
 
@@ -90,6 +92,8 @@ def run_loop(
             hook.before_training(progress, engine)
         started = time.perf_counter()
         for step in steps:
+            if progress.stop_reason:
+                break
             # Dropout depends on the step and the rank alone, so a checkpoint needs no generator state.
             torch.manual_seed(zlib.crc32(f"{seed} {step.number} {engine.ranks.rank}".encode()))
             update = engine.update(objective, step.batches, progress.schedule.lr(step.number))
@@ -97,8 +101,6 @@ def run_loop(
             engine.guard.note(step.number, applied=update.applied)
             for hook in hooks:
                 hook.after_step(progress, engine)
-            if progress.stop_reason:
-                break
             started = time.perf_counter()
     finally:
         for hook in hooks:

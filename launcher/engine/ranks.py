@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from launcher.engine.device import device_for
 from launcher.errors import JobError, error_for
-from launcher.spawn.environment import Place
+from launcher.spawn.environment import Place, interface_towards
 
 T = TypeVar("T")
 # Tokenising, downloading and writing take as long as they take. A rank that dies is still noticed at once.
@@ -92,21 +93,35 @@ class Ranks:
 
 
 @contextmanager
-def joined(place: Place, device: torch.device, timeout: timedelta) -> Iterator[Ranks]:
+def joined(place: Place, timeout: timedelta) -> Iterator[Ranks]:
     """Join the other ranks. The connection stays open for later jobs in this process, as DeepSpeed holds on to it."""
-    added = {name: value for name, value in place.variables().items() if name not in os.environ}
+    variables = place.variables()
+    if place.ranks > place.local_ranks and (interface := interface_towards(place.address)):
+        variables["GLOO_SOCKET_IFNAME"] = interface  # gloo would offer whatever this machine's name resolves to
+    added = {name: value for name, value in variables.items() if name not in os.environ}
     os.environ.update(added)
     try:
         if not dist.is_initialized():
             # A lone rank needs no port.
             meeting: dict[str, Any] = {"store": dist.HashStore()} if place.ranks == 1 else {}
-            backend = "nccl" if device.type == "cuda" else "gloo"
+            backend = "nccl" if torch.cuda.is_available() else "gloo"
             dist.init_process_group(backend, timeout=timeout, rank=place.rank, world_size=place.ranks, **meeting)
             atexit.register(_leave)
         yield Ranks(place.rank, place.ranks, timeout)
     finally:
         for name in added:
             del os.environ[name]
+
+
+def check_all_reduce(place: Place) -> None:
+    """On the devices and over the connection that training would use."""
+    with joined(place, timedelta(minutes=1)) as ranks:
+        with ranks.together():
+            device = device_for(place)
+        values = torch.full((1 << 20,), place.rank + 1.0, device=device)
+        dist.all_reduce(values)
+        if not ranks.all(bool((values == place.ranks * (place.ranks + 1) / 2).all())):
+            raise JobError("An all-reduce gave a wrong sum.")
 
 
 def _leave() -> None:

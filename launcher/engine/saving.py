@@ -24,7 +24,7 @@ from launcher.state import Stateful
 
 log = logging.getLogger(__name__)
 
-FILE_BYTES = 1 << 30  # a rank holds at most two files' worth of copies
+FILE_BYTES = 1 << 28
 
 
 class SaveCheckpoints(Hook):
@@ -32,15 +32,20 @@ class SaveCheckpoints(Hook):
 
     name = "checkpoints"
 
-    def __init__(self, spec: CheckpointSpec, folder: RunFolder, parts: Sequence[Stateful], ranks: Ranks) -> None:
+    def __init__(
+        self, spec: CheckpointSpec, folder: RunFolder, parts: Sequence[Stateful], ranks: Ranks, buffer_bytes: int
+    ) -> None:
+        """A save pauses the job until no more than `buffer_bytes` of this rank's copies are left to write."""
+        self._files_ahead = max(1, buffer_bytes // FILE_BYTES - 1)
         self._spec, self._folder, self._parts, self._ranks = spec, folder, parts, ranks
         self._writers = ranks.for_thread("checkpoints")
         self._thread = ThreadPoolExecutor(1)
+        self._counted = False
         self._commit: Future[None] | None = None
         self._last_save = time.monotonic()
 
     def before_training(self, progress: Progress, engine: Engine) -> None:
-        self._ranks.on_first(lambda: self._clear_after(progress.step))
+        self._ranks.on_first(lambda: self._set_aside_after(progress.step))
         self._last_save = time.monotonic()
 
     def after_step(self, progress: Progress, engine: Engine) -> None:
@@ -49,15 +54,19 @@ class SaveCheckpoints(Hook):
         failed = commit is not None and commit.done() and commit.exception() is not None
         ending = progress.finished or progress.stop_reason is not None
         # Clocks and threads differ between ranks, and the decision must not.
-        if (
-            not self._ranks.all(not late and not failed)
-            or ending
-            or (spec.every_steps and progress.step % spec.every_steps == 0)
-            or (spec.every_epochs and progress.ended_epoch and progress.ended_epoch % spec.every_epochs == 0)
-        ):
+        by_count = (spec.every_steps and progress.step % spec.every_steps == 0) or (
+            spec.every_epochs and progress.ended_epoch and progress.ended_epoch % spec.every_epochs == 0
+        )
+        if not self._ranks.all(not late and not failed) or ending or by_count or progress.best_step == progress.step:
             self._wait()
-            self._save(progress.step, engine)
+            self._save(progress, engine)
+            self._counted = bool(by_count)
         if ending:
+            self._wait()
+
+    def catch_up(self) -> None:
+        """Finish a save that steps or epochs called for, so that a kill never loses more than their interval."""
+        if self._counted:
             self._wait()
 
     def close(self) -> None:
@@ -68,19 +77,19 @@ class SaveCheckpoints(Hook):
         if commit:
             commit.result()
 
-    def _save(self, step: int, engine: Engine) -> None:
-        started = time.monotonic()
+    def _save(self, progress: Progress, engine: Engine) -> None:
+        started, step = time.monotonic(), progress.step
         target = self._folder.checkpoints / f"step-{step}"
         states = {part.name: part.state() for part in self._parts}
         extras = {f"parts/{part}/{name}": t for part, state in states.items() for name, t in state.tensors.items()}
         files: dict[str, Future[dict[str, Any]]] = {}
         for tensors in _in_files(self._own_tensors(engine, extras)):
-            for earlier in files.values():
+            for earlier in list(files.values())[: max(0, len(files) + 1 - self._files_ahead)]:
                 earlier.exception()  # only waits: a failure is raised on all ranks together
             name = f"rank-{self._ranks.rank}-{len(files)}.safetensors"
             files[name] = self._thread.submit(_write_file, draft_of(target) / name, tensors)
         manifest = {"format": FORMAT, "step": step, "parts": {part: state.values for part, state in states.items()}}
-        self._commit = self._thread.submit(self._finish, target, manifest, files)
+        self._commit = self._thread.submit(self._finish, target, manifest, files, progress.best_step)
         self._last_save = time.monotonic()
         log.info("Paused %.3f s to save step %d.", self._last_save - started, step, extra=FILE_ONLY)
 
@@ -95,15 +104,19 @@ class SaveCheckpoints(Hook):
         if self._ranks.is_first:
             yield from extras.items()
 
-    def _finish(self, target: Path, manifest: dict[str, Any], files: dict[str, Future[dict[str, Any]]]) -> None:
+    def _finish(
+        self, target: Path, manifest: dict[str, Any], files: dict[str, Future[dict[str, Any]]], best_step: int | None
+    ) -> None:
         def commit() -> None:
-            if missing := [name for name in entries if not (draft_of(target) / name).exists()]:
-                raise JobError(f"rank 0 cannot see {missing[0]}, so output_dir is not on a shared file system")
             write_json(draft_of(target) / MANIFEST, manifest | {"files": entries})
             publish(target)
+            for damaged in self._folder.checkpoints.glob("damaged-step-*"):
+                if int(damaged.name.rpartition("-")[2]) <= manifest["step"]:
+                    remove(damaged)
             if self._spec.keep != "all":
                 for old in self._folder.checkpoint_folders()[self._spec.keep :]:
-                    remove(old.rename(draft_of(old)))  # renamed first, so that no half of one is ever seen
+                    if checkpoint_step(old) != best_step:
+                        remove(old.rename(draft_of(old)))  # renamed first, so that no half of one is ever seen
 
         try:
             with self._writers.together():
@@ -117,11 +130,24 @@ class SaveCheckpoints(Hook):
                 f"{target} could not be saved: {error}. Earlier checkpoints are intact, and the same command resumes."
             ) from None
 
-    def _clear_after(self, step: int) -> None:
-        """Remove what a kill left half written, and damaged checkpoints that are newer than the one resumed."""
-        newer = [folder for folder in self._folder.checkpoint_folders() if checkpoint_step(folder) > step]
-        for path in [*self._folder.checkpoints.glob(".step-*"), *newer]:
-            remove(path)
+    def _set_aside_after(self, step: int) -> None:
+        """Checkpoints that were passed over are kept aside until a newer one is whole."""
+        for folder in self._folder.checkpoint_folders():
+            if checkpoint_step(folder) > step:
+                remove(aside := folder.with_name(f"damaged-{folder.name}"))
+                folder.rename(aside)
+
+
+class CatchUp(Hook):
+    """Goes first, so that a save overlaps the next step and is whole before that step is logged."""
+
+    name = "catch up"
+
+    def __init__(self, saver: SaveCheckpoints) -> None:
+        self._saver = saver
+
+    def after_step(self, progress: Progress, engine: Engine) -> None:
+        self._saver.catch_up()
 
 
 def _in_files(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

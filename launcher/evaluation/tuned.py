@@ -33,7 +33,7 @@ class TunedModel:
 
     def __init__(self, model: Any, tokenizer: Any, description: Description) -> None:
         self.model, self.tokenizer = model, tokenizer
-        self._prompter = Prompter(tokenizer)
+        self._prompter = Prompter(tokenizer, description.model.template_date)
         self._format = restore_format(description.form, self._prompter)
         self._stop_ids: list[int] = description.generation_config(model).eos_token_id
 

@@ -1,43 +1,41 @@
 """Which format a method's result takes, and the `export` command's choice of another."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, assert_never
+from typing import Literal, assert_never
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from launcher.data.batch import pack
 from launcher.data.example import TokenSequence
 from launcher.data.formats import restore_format
 from launcher.data.prompter import Prompter
 from launcher.engine.backend import read_whole
-from launcher.engine.ranks import Ranks
 from launcher.errors import InputError
 from launcher.export.adapter import Adapter
-from launcher.export.description import Description
 from launcher.export.loralib import write_loralib
 from launcher.export.merged import export_merged
 from launcher.export.peft import write_peft
 from launcher.export.trained import Trained, folder_source
-from launcher.export.whole_model import export_tuned
+from launcher.export.whole_model import Result, export_tuned
 from launcher.models.network import Network
 from launcher.models.precision import DTYPES
 from launcher.spec.job import Precision
 from launcher.spec.methods import LoraSpec
 
 ExportFormat = Literal["peft", "loralib", "merged"]
-Loader = Callable[[Path], nn.Module]
 
 
-def _adapter_result(run: Path, model: Any, tokenizer: Any, description: Description, _: Loader, ranks: Ranks) -> Path:
-    adapter = Adapter.of(model, read_whole)
-    ranks.on_first(lambda: write_peft(run / "adapter", adapter, model, tokenizer, description))
+def _adapter_result(run: Path, result: Result) -> Path:
+    adapter = Adapter.of(result.model, read_whole)
+    result.ranks.on_first(
+        lambda: write_peft(run / "adapter", adapter, result.model, result.tokenizer, result.description)
+    )
     return run / "adapter"
 
 
-def _model_result(run: Path, model: Any, tokenizer: Any, description: Description, load: Loader, ranks: Ranks) -> Path:
-    export_tuned(run / "model", model, tokenizer, description, load, ranks)
+def _model_result(run: Path, result: Result) -> Path:
+    export_tuned(run / "model", result)
     return run / "model"
 
 
@@ -55,7 +53,7 @@ def export(trained: Trained, format_: ExportFormat, to: Path, precision: Precisi
     if format_ != "merged" and not isinstance(method, LoraSpec):
         raise InputError(f'--format {format_} is for LoRA, and this run\'s method is "{method.type}". Use merged.')
     source = trained.source()
-    model, tokenizer = trained.load(source, None), source.tokenizer
+    model, tokenizer = trained.load(source, torch.float32 if precision == "fp32" else None), source.tokenizer
     match format_:
         case "peft":
             write_peft(to, Adapter.of(model, Tensor.detach), model, tokenizer, description)
@@ -63,7 +61,7 @@ def export(trained: Trained, format_: ExportFormat, to: Path, precision: Precisi
             assert isinstance(method, LoraSpec)
             write_loralib(to, Adapter.of(model, Tensor.detach), model, method)
         case "merged":
-            prompter = Prompter(tokenizer)
+            prompter = Prompter(tokenizer, description.model.template_date)
             text = restore_format(description.form, prompter).text("What is two and two?", "Two and two are four.")
             sample = pack([TokenSequence.of([], prompter.prompt_ids([text])[0] + prompter.answer_ids([text])[0])])
             frozen = (parameter.dtype for parameter in model.parameters() if not parameter.requires_grad)

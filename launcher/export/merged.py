@@ -14,7 +14,7 @@ from launcher.export.whole_model import release, write_model
 from launcher.files import drafting
 from launcher.methods.lora_layer import LoraLinear
 from launcher.models.network import Network
-from launcher.models.precision import relative_error
+from launcher.models.precision import row_errors
 
 # On the worst position, how far the logits may move, as a share of their spread. The model is run in fp32, so this
 # measures the rounding of the merged weights alone.
@@ -39,7 +39,7 @@ def export_merged(
         tensors = _merged_tensors(model, dtype, without=network.family.name_of(head) + ".weight" if tied else "")
         write_model(draft, tensors, model, tokenizer, description, dtype=dtype, tie_word_embeddings=tied)
         release(model)
-        error = relative_error(Network(load(draft), dtype, network.device).exact_logits(sample), expected)
+        error = float(row_errors(Network(load(draft), dtype, network.device).exact_logits(sample), expected).max())
         if error > TOLERANCE[dtype]:
             raise JobError(
                 f"Merged into {dtype}, the logits differ from the trained model's by {error:.2g} of their spread, and "

@@ -69,15 +69,17 @@ def read_peft(folder: Path) -> Adapter:
         r = setting("r", "rank_pattern")
         return setting("lora_alpha", "alpha_pattern") / (math.sqrt(r) if config.get("use_rslora") else r)
 
-    layers = [key.removesuffix(".lora_A") for key in tensors if key.endswith(".lora_A")]
+    layers = list({key.rpartition(".")[0]: None for key in tensors if key.endswith((".lora_A", ".lora_B"))})
     if description := Description.read(folder):
         settings = description.method.model_dump(exclude={"dropout", "init_from"})
     else:
-        chosen = config.get("layers_to_transform")
+        chosen, targets = config.get("layers_to_transform"), config.get("target_modules")
+        if isinstance(targets, list):  # PEFT passes over names that the model lacks
+            targets = [name for name in targets if any(matches(layer, name) for layer in layers)] or targets
         settings = {
             "r": config.get("r", 8),
             "alpha": scale() * config.get("r", 8),
-            "targets": layers if config.get("exclude_modules") else config.get("target_modules"),
+            "targets": layers if config.get("exclude_modules") else targets,
             "layers": None if chosen == [] else chosen,
             "modules_to_save": config.get("modules_to_save") or [],
         }

@@ -34,11 +34,18 @@ class Blueprint(Stateful):
     name = "blueprint"
 
     description: Description
+    chat_template: Any
     untrained_ids: list[int] | None = None
     """The tokens whose rows are trained. Found once, so that a resumed run trains the same ones."""
 
     def state(self) -> State:
-        return State({"description": self.description.to_json(), "untrained_ids": self.untrained_ids})
+        return State(
+            {
+                "description": self.description.to_json(),
+                "chat_template": self.chat_template,
+                "untrained_ids": self.untrained_ids,
+            }
+        )
 
     def restore(self, state: State) -> None:
         self.untrained_ids = state.values["untrained_ids"]
@@ -89,11 +96,20 @@ class Trained:
     def _is_whole_model(self) -> bool:
         return not self.checkpoint and not (self.folder / CONFIG).exists()
 
+    @property
+    def _blueprint(self) -> dict[str, Any]:
+        state = self.checkpoint and self.checkpoint.part(Blueprint.name)
+        return state.values if state else {}
+
     def source(self) -> ModelSource:
         """The model that the trained weights go into, with the tokenizer that was trained."""
         if self._is_whole_model:
             return folder_source(self.folder, self.description.model)
-        source = ModelSource(self.description.model, None if self.checkpoint else self.folder)
+        if self.checkpoint:  # the template's file may have changed, or be gone
+            source = ModelSource(self.description.model.model_copy(update={"chat_template": None}))
+            source.tokenizer.chat_template = self._blueprint["chat_template"]
+        else:
+            source = ModelSource(self.description.model, self.folder)
         if source.digest != self.description.model_digest:
             raise InputError(f"The files of {source.spec.name} have changed since {self.folder} was trained on them.")
         return source
@@ -112,8 +128,7 @@ class Trained:
             method.apply(family, Setup(untrained_tokens=source.token_names(untrained_ids)))
 
         if self.checkpoint:
-            state = self.checkpoint.part(Blueprint.name)
-            apply_method(state.values["untrained_ids"] if state else [])
+            apply_method(self._blueprint["untrained_ids"])
             parameters = trainable_parameters(model)
             self.checkpoint.check_parameters(list(parameters))
             for name, parameter in parameters.items():

@@ -1,8 +1,8 @@
 """The folder that stock transformers loads: a fully tuned model, or one with its adapter merged in."""
 
-import gc
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,28 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from launcher.engine.backend import read_whole
+from launcher.engine.device import return_freed_memory
 from launcher.engine.ranks import Ranks
 from launcher.errors import JobError, listing
 from launcher.export.description import Description
 from launcher.files import draft_of, publish, remove, write_json
 from launcher.methods.targets import layer_of
 
-FILE_BYTES = 2 << 30
+FILE_BYTES = 1 << 30
 NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Result:
+    """A trained model that is about to be written by all ranks."""
+
+    model: Any
+    tokenizer: Any
+    description: Description
+    ranks: Ranks
+    load: Callable[[Path], nn.Module]
+    """Opens an exported whole model, sharded as the trained one is."""
+    check_stop: Callable[[], None]
 
 
 def stored_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -84,33 +98,35 @@ def release(model: nn.Module) -> None:
         parameter.grad = None
         if hasattr(parameter, "ds_tensor"):
             parameter.ds_tensor.data = parameter.new_empty(0)
-    gc.collect()
+    return_freed_memory()
 
 
-def export_tuned(
-    folder: Path, model: Any, tokenizer: Any, description: Description, load: Callable[[Path], nn.Module], ranks: Ranks
-) -> None:
-    """Write a fully tuned model, free it, and compare what `load` makes of the files. Every rank must call."""
+def export_tuned(folder: Path, result: Result) -> None:
+    """Write a fully tuned model, free it, and compare what is loaded from the files. Every rank must make the call."""
+    model, ranks = result.model, result.ranks
     written: dict[str, str] = {}
 
-    def noted() -> Iterator[tuple[str, Tensor]]:
+    def noted(model: nn.Module, digests: dict[str, str]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in stored_tensors(model):
-            written[name] = _digest(tensor)
+            result.check_stop()
+            digests[name] = _digest(tensor)
             yield name, tensor
 
-    draft, tensors = draft_of(folder), noted()
+    draft, tensors = draft_of(folder), noted(model, written)
     try:
         with ranks.together():
             try:
                 if ranks.is_first:
                     remove(draft)
                     draft.mkdir(parents=True)
-                    write_model(draft, tensors, model, tokenizer, description, dtype=torch.float32)
+                    write_model(draft, tensors, model, result.tokenizer, result.description, dtype=torch.float32)
             finally:
                 for _ in tensors:  # gathering needs every rank, also after one has failed
                     pass
         release(model)
-        reloaded = {name: _digest(tensor) for name, tensor in stored_tensors(load(draft))}
+        reloaded: dict[str, str] = {}
+        for _ in noted(result.load(draft), reloaded):
+            pass
         with ranks.together():
             if different := [name for name in written | reloaded if written.get(name) != reloaded.get(name)]:
                 raise JobError(f"The export differs from the trained model in {listing(different)}.")

@@ -72,6 +72,10 @@ class FusedPath(PackedPath):
         self._dtype = groups[0][0][0].weight.dtype
         inside = {id(parameter) for parameter in family.layers.parameters()}
         self._others = [p for p in family.model.parameters() if p.requires_grad and id(p) not in inside]
+        if kernels.compiling == "graphs":  # or each replay would first copy the weights into the graph's own memory
+            for frozen in (forms[True] for layer in self._frozen for forms in layer):
+                for matrix in frozen.weight:
+                    torch._dynamo.mark_static_address(matrix.values, guard=False)
         if kernels.matrices == "blocked" and not family.head.weight.requires_grad:
             # The backward product gains too little to be worth a copy.
             self.head_matrix = BlockedMatrix(family.head.weight.data), PlainMatrix(family.head.weight.data.T)
@@ -191,8 +195,7 @@ class FusedPath(PackedPath):
         slots, padding = len(batch.tokens), len(x) - len(batch.tokens)
         query, *own = (states[:slots] if padding else states for states in before(x, block.form, projections[0], by))
         key, value = (torch.cat(parts) for parts in zip(*past, own, strict=True)) if past else own
-        options = replace(block.attention, flash=self.kernels.flash)
-        attended = tree_attention(query, key, value, batch.tree, options).flatten(1)
+        attended = tree_attention(query, key, value, batch.tree, block.attention, self.kernels).flatten(1)
         if block is self._blocks[-1]:  # nothing reads this layer's other outputs
             x, attended, after = x[batch.target_slots], attended[batch.target_slots], halves("off")[1]
         elif padding:

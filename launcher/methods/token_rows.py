@@ -18,8 +18,8 @@ EMPTY_NORM = 1e-3  # of the median row's
 ROWS_AT_ONCE = 8192
 
 
-def untrained_ids(family: Family, prompt_ids: list[int], stop_ids: list[int], read: ReadWhole) -> list[int]:
-    """Of the special tokens in every prompt and at the end of every answer, those that the model never learnt."""
+def untrained_ids(family: Family, read_ids: list[int], predicted_ids: list[int], read: ReadWhole) -> list[int]:
+    """Of the tokens that the model is to read and to predict, those that it never learnt."""
     embedding: Any = family.embedding
 
     def norms(weight: Tensor) -> Tensor:
@@ -27,14 +27,17 @@ def untrained_ids(family: Family, prompt_ids: list[int], stop_ids: list[int], re
 
     lengths = norms(read(embedding.weight))
     padding = getattr(embedding, "padding_idx", None)  # zero by design
-    found = {id_ for id_ in prompt_ids if id_ != padding and lengths[id_] < EMPTY_NORM * lengths.median()}
+    found = {id_ for id_ in read_ids if id_ != padding and lengths[id_] < EMPTY_NORM * lengths.median()}
     head = read(family.head.weight)
     lengths = norms(head)
-    for id_ in stop_ids:
-        products = torch.cat([rows.float() @ head[id_].float() for rows in head.split(ROWS_AT_ONCE)])
-        twins = int((products > TWIN_COSINE * lengths * lengths[id_]).sum()) - 1
-        if twins > 0 or lengths[id_] < EMPTY_NORM * lengths.median():
-            found.add(id_)
+    predicted = head[predicted_ids].float()
+    # Each row is parallel to itself, so a twin makes two.
+    parallel = sum(
+        (rows.float() @ predicted.T > TWIN_COSINE * own[:, None] * lengths[predicted_ids]).sum(0)
+        for rows, own in zip(head.split(ROWS_AT_ONCE), lengths.split(ROWS_AT_ONCE), strict=True)
+    )
+    unlearnt = (lengths[predicted_ids] < EMPTY_NORM * lengths.median()) | (parallel > 1)
+    found.update(id_ for id_, flag in zip(predicted_ids, unlearnt.tolist(), strict=True) if flag)
     return sorted(found)
 
 

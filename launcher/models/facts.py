@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from launcher.models.families import Family, linear_sizes
@@ -16,17 +17,23 @@ def model_facts(family: Family, longest: int, *, fusable: bool) -> ModelFacts:
     model, layers = family.model, family.layers
     embedding: Any = family.embedding
     vocabulary, width = whole_shape(embedding.weight)
-    outputs = sum(linear_sizes(module)[1] for module in layers.modules() if isinstance(module, nn.Linear | Conv1D))
+    sizes = [linear_sizes(module) for module in layers.modules() if isinstance(module, nn.Linear | Conv1D)]
     # Experts stored as one tensor, [experts, outputs, inputs], run for the few tokens that choose them.
     chosen = getattr(family.config, "num_experts_per_tok", None) or 0
-    outputs += sum(chosen * whole_shape(p)[1] for p in layers.parameters() if len(whole_shape(p)) == 3)
+    stacked = [shape for shape in map(whole_shape, layers.parameters()) if len(shape) == 3]
+    sizes += [(chosen * shape[2], chosen * shape[1]) for shape in stacked]
+    inputs, outputs = (sum(size[side] for size in sizes) // max(1, len(layers)) for side in (0, 1))
+    spelt_out = any(isinstance(module, NewGELUActivation | FastGELUActivation) for module in layers.modules())
     facts = ModelFacts(
         total_parameters=count_parameters(model),
         trainable_parameters=count_parameters(model, trainable_only=True),
         largest_module_parameters=max(whole_shape(parameter).numel() for parameter in model.parameters()),
         layers=len(layers),
         width=width,
-        layer_outputs=outputs // max(1, len(layers)),
+        heads=getattr(family.config, "num_attention_heads", None) or 0,
+        layer_inputs=inputs,
+        layer_outputs=outputs,
+        activation_values=3 * max(size[1] for size in sizes) if spelt_out else 0,
         vocabulary=vocabulary,
         fusable=fusable,
         skips_modules=family.skips_modules,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +34,7 @@ class Network(nn.Module):
         self.device = device
         self.path: Path = SinglePath(self.family)
         self._base_dropout = dropout
+        self._recomputed = 0
         self._own_attention = model.config._attn_implementation
         self.eval()
 
@@ -63,8 +65,10 @@ class Network(nn.Module):
     def recompute(self, layers: int) -> None:
         """Drop the activations of the first layers, and compute them again in the backward pass."""
         # The switch in transformers works only in training mode, which would turn dropout on as well.
-        for layer in self.family.layers[:layers]:
+        for layer in self.family.layers[self._recomputed : layers]:
             checkpoint(layer)
+        self._recomputed = layers
+        self.path.kernels = replace(self.path.kernels, recompute_layers=layers)
 
     def train(self, mode: bool = True) -> "Network":
         self.training = mode

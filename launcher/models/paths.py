@@ -88,7 +88,7 @@ class PackedPath(Path):
             # With no mask, transformers would guess at sequence boundaries from the positions.
             attention_mask=torch.ones_like(batch.tokens[None], dtype=torch.bool),
             use_cache=False,
-            prefix_tree=(batch.tree, self.kernels.flash),
+            prefix_tree=(batch.tree, self.kernels),
         )
         return output[0][0][batch.target_slots]
 

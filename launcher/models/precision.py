@@ -36,12 +36,11 @@ def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def relative_error(logits: Tensor, expected: Tensor, *, worst: bool = True) -> float:
-    """The worst row's distance over its spread, or the mean. Both are `[targets, vocabulary]`; NaN gives infinity."""
+def row_errors(logits: Tensor, expected: Tensor) -> Tensor:
+    """Each row's distance over its spread. Both are `[targets, vocabulary]`; NaN gives infinity."""
 
     def centred(rows: Tensor) -> Tensor:
         return rows.float() - rows.float().mean(-1, keepdim=True)
 
     spread = centred(expected).norm(dim=-1).clamp(min=1e-12)
-    errors = (centred(logits - expected).norm(dim=-1) / spread).nan_to_num(nan=torch.inf)
-    return float(errors.max() if worst else errors.mean())
+    return (centred(logits - expected).norm(dim=-1) / spread).nan_to_num(nan=torch.inf)

@@ -14,7 +14,7 @@ from launcher.data.example import Example, TokenSequence
 from launcher.errors import InputError
 from launcher.models.network import Forward, Network
 from launcher.models.paths import PackedPath, PaddedPath, Path, SinglePath
-from launcher.models.precision import relative_error
+from launcher.models.precision import row_errors
 from launcher.models.weights import trainable_parameters
 from launcher.ops.attention import AttentionOptions, tree_attention
 from launcher.plan.kernels import Kernels
@@ -62,7 +62,8 @@ class Probe:
         with network.evaluating():
             network.take(SinglePath(network.family))
             allowed = [kind for kind in PATHS if kind.packing in get_args(Packing)[get_args(Packing).index(best) :]]
-            expected = self._exact_logits() if allowed else torch.empty(0)
+            expected = self._exact_logits()
+            self._check_causal(expected)
             for kind in allowed:
                 if not (problem := self._problem(f"The {kind.name} path", self._try_exactly, kind, expected)):
                     break
@@ -80,10 +81,17 @@ class Probe:
         network = self.network
         if kernels.flash and self._problem("Flash attention", self._try_flash):
             kernels = replace(kernels, flash=False)
+        network.take(SinglePath(network.family))
+        stock = self._rounding(expected) if network.dtype != torch.float32 else 0.0
         network.take(general := PackedPath(network.family, Kernels(flash=kernels.flash)))
+        # Some models, Qwen2 among them, have scores in the thousands, of which half precision keeps nothing useful.
+        if stock and not self.on_all_ranks(self._rounding(expected) <= TOLERANCE + 2 * stock):
+            log.info("Attention is computed in fp32, as this model's scores are too large for half precision.")
+            kernels = replace(kernels, wide_scores=True)
+            general.kernels = replace(general.kernels, wide_scores=True)
         if not (fused and kernels.fused):
             return
-        allowed = TOLERANCE + 3 * self._rounding(expected)
+        allowed = TOLERANCE + 3 * stock
         gradient = self._gradient()
         eager = replace(kernels, compiling="off")
         for attempt in dict.fromkeys([kernels, eager, replace(eager, matrices="plain")]):
@@ -105,7 +113,9 @@ class Probe:
 
     def _try_exactly(self, kind: type[Path], expected: Tensor) -> str | None:
         self.network.take(kind(self.network.family))
-        return _excess("it differs from the stock model", relative_error(self._exact_logits(), expected), TOLERANCE)
+        return _excess(
+            "it differs from the stock model", float(row_errors(self._exact_logits(), expected).max()), TOLERANCE
+        )
 
     def _try_fused(
         self, kind: type[Path], kernels: Kernels, expected: Tensor, allowed: float, gradient: Tensor
@@ -129,18 +139,28 @@ class Probe:
             for heads in (4, 4, 2, 2)
         )
 
-        def results(options: AttentionOptions) -> list[Tensor]:
+        def results(options: AttentionOptions, flash: bool) -> list[Tensor]:
             with torch.enable_grad():
-                output = tree_attention(inputs[0], inputs[1], inputs[2], self.batch.tree, options)
+                output = tree_attention(inputs[0], inputs[1], inputs[2], self.batch.tree, options, Kernels(flash=flash))
                 return [output.detach(), *torch.autograd.grad(output, inputs, outer)]
 
         cases = [AttentionOptions(size**-0.5, window) for window in (None, 3)]
-        error = max(_distance(results(replace(options, flash=True)), results(options)) for options in cases)
+        error = max(_distance(results(options, True), results(options, False)) for options in cases)
         return _excess("it differs from plain attention", error, 0.05)
 
     def _rounding(self, expected: Tensor) -> float:
-        """Over all rows: in half precision, any path has single rows that are far off."""
-        return relative_error(self.forward(lambda network: network.logits(self.batch)), expected, worst=False)
+        """Of the median row: in half precision, any path has single rows that are far off."""
+        return float(row_errors(self.forward(lambda network: network.logits(self.batch)), expected).median())
+
+    def _check_causal(self, logits: Tensor) -> None:
+        """The first and the third sequence are the same up to the end of the answer."""
+        first, third = (
+            logits[self.batch.target_sequences == index][: PROMPT_TOKENS + ANSWER_TOKENS - 2] for index in (0, 2)
+        )
+        if not self.on_all_ranks(not TOLERANCE < float(row_errors(first, third).max()) < torch.inf):
+            raise InputError(
+                "model.name: this model sees later tokens, so it would learn to copy the answer. Name a causal model."
+            )
 
     def _exact_logits(self) -> Tensor:
         return self.forward(lambda network: network.exact_logits(self.batch))

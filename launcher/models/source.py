@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,19 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError, StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.utils import cached_file
 
 from launcher.errors import InputError, listing
-from launcher.files import file_digest, json_digest
+from launcher.files import file_digest, json_digest, read_json
 from launcher.spec.job import ModelSpec
+from launcher.spec.settings import read_typed
 
 log = logging.getLogger(__name__)
+DESCRIBING_FILES = ("config.json", "tokenizer*", "vocab.*", "merges.txt")
 transformers.logging.disable_progress_bar()
 
 
@@ -44,6 +48,8 @@ class ModelSource:
         self.added_ids: list[int] = []
         if not tokenizer_folder:
             self._adapt_tokenizer()
+        if "strftime_now" in str(self.tokenizer.chat_template) and not spec.template_date:
+            self.spec = self.spec.model_copy(update={"template_date": date.today()})
 
     @property
     def rows(self) -> int:
@@ -57,15 +63,36 @@ class ModelSource:
 
     @cached_property
     def digest(self) -> str:
-        """Changes whenever the model's weights or config do."""
+        """Changes whenever the model's weights, config or tokenizer do."""
         if not self.folder:
             return str(self.spec.revision)
-        return json_digest(
-            {path.name: file_digest(path) for path in [self.folder / "config.json", *_weights(self.folder)]}
-        )
+        others = sorted(path for pattern in DESCRIBING_FILES for path in self.folder.glob(pattern) if path.is_file())
+        return json_digest({path.name: file_digest(path) for path in [*others, *_weights(self.folder)]})
 
     def token_names(self, ids: Iterable[int]) -> dict[int, str]:
         return {id_: self.tokenizer.convert_ids_to_tokens(id_) or str(id_) for id_ in ids}
+
+    def download(self) -> None:
+        """Fetch what `load` will need into the cache."""
+        if self.folder:
+            return
+
+        def fetched(name: str) -> str | None:
+            return cached_file(
+                self.spec.name,
+                name,
+                revision=self.spec.revision,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+            )
+
+        with self._explained("its weights"):
+            fetched("generation_config.json")
+            for name in ("model.safetensors", "pytorch_model.bin"):
+                index = None if fetched(name) else fetched(f"{name}.index.json")
+                if all(map(fetched, {*read_json(Path(index))["weight_map"].values()} if index else [name])):
+                    return
+        raise InputError(f"model.name: the weights of {self.spec.name} are not cached, and cannot be downloaded here.")
 
     def skeleton(self) -> PreTrainedModel:
         """The model's structure, with no memory behind its weights."""
@@ -99,16 +126,15 @@ class ModelSource:
         self.tokenizer.add_tokens(self.spec.new_tokens, special_tokens=True)
         self.added_ids = self.tokenizer.convert_tokens_to_ids(self.spec.new_tokens)
         if self.spec.chat_template:
-            try:
-                self.tokenizer.chat_template = Path(self.spec.chat_template).read_text(encoding="utf-8-sig")
-            except (OSError, UnicodeError) as error:
-                raise InputError(f"model.chat_template: {error}. Name a Jinja file saved as UTF-8.") from None
+            self.tokenizer.chat_template = read_typed(Path(self.spec.chat_template))
 
     @contextmanager
     def _explained(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, ImportError, SafetensorError) as error:
+        except (OSError, ValueError, ImportError, RuntimeError, SafetensorError, StrictDataclassError) as error:
+            if isinstance(error, RuntimeError) and "mismatch" not in str(error):
+                raise
             if "trust_remote_code" in str(error):
                 cause = "it needs the Python code that comes with it. Read that, then set model.trust_remote_code"
             else:

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from launcher.ops.attention import AttentionOptions, tree_attention
 from launcher.ops.tree import Tree
+from launcher.plan.kernels import Kernels
 
 NAME = "prefix_tree"
 # Tensors that models hand to every backend, and that change nothing about attention.
@@ -38,7 +39,7 @@ def _attend(
     value: Tensor,
     attention_mask: Any,
     *,
-    prefix_tree: tuple[Tree, bool],
+    prefix_tree: tuple[Tree, Kernels],
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
@@ -49,11 +50,11 @@ def _attend(
         raise NotImplementedError("its attention mask is not a causal one")
     if unknown := [name for name, item in others.items() if isinstance(item, Tensor) and name not in _HARMLESS]:
         raise NotImplementedError(f"its attention takes {', '.join(unknown)}")
-    tree, flash = prefix_tree
-    options = AttentionOptions(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout, flash)
+    tree, kernels = prefix_tree
+    options = AttentionOptions(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
     # Under autocast, rotary positions and norms leave queries and keys in fp32.
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    return tree_attention(query, key, value, tree, options)[None], None
+    return tree_attention(query, key, value, tree, options, kernels)[None], None
 
 
 AttentionInterface.register(NAME, _attend)

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from launcher.ops.attention_blocks import KEY_MULTIPLE, Block, blocks_of
 from launcher.ops.tree import Tree
-
-# Blocks with more keys compute their weights again in the backward pass, so memory is linear in the length.
-MOST_KEYS_KEPT = {"cpu": 1024, "cuda": 0}
+from launcher.plan.kernels import Kernels
+from launcher.plan.memory import MOST_KEYS_KEPT
 
 
 @dataclass(frozen=True)
@@ -22,16 +22,18 @@ class AttentionOptions:
     """A token sees this many tokens, itself included."""
     softcap: float | None = None
     dropout: float = 0.0
-    flash: bool = False
-    """Use the GPU's flash kernel if it can serve the other options."""
 
 
-def tree_attention(query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions) -> Tensor:
+def tree_attention(
+    query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions, kernels: Kernels | None = None
+) -> Tensor:
     """`query: [slots, heads, dim]`; `key`, `value: [past + slots, key heads, dim]`. Returns `[slots, heads, dim]`."""
     plain = not options.softcap and not options.dropout and query.shape[-1] == value.shape[-1]
     with torch.autocast(query.device.type, enabled=False):
-        if options.flash and plain and query.dtype != torch.float32:
+        if kernels and kernels.flash and plain and query.dtype != torch.float32:
             return flash_attention(query, key, value, tree, options)
+        if kernels and kernels.wide_scores:
+            return _BlockedAttention.apply(query.float(), key.float(), value.float(), tree, options).to(query.dtype)
         return _BlockedAttention.apply(query, key, value, tree, options)
 
 
@@ -41,6 +43,14 @@ def flash_attention(
     """The kernel aligns its causal mask at the bottom right, so a branch's queries are the last of its keys."""
     if kernel is None:
         from torch.nn.attention.varlen import varlen_attn as kernel
+    rows = tree.variable_lengths(query.device).key_rows
+    if rows is not None and len(rows) > 2 * len(key) and torch.is_grad_enabled():
+        # The kernel would keep a copy of a long prefix for every branch, in every layer.
+        return checkpoint(_flash, query, key, value, tree, options, kernel, use_reentrant=False)
+    return _flash(query, key, value, tree, options, kernel)
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions, kernel: Any) -> Tensor:
     lengths = tree.variable_lengths(query.device)
     if lengths.key_rows is not None:
         # Gathered in fp32, as the gradient of a shared key is a sum over many branches.

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,12 +57,26 @@ def block_output(
 
 
 @cache
-def halves(compiling: Compiling) -> tuple[Callable[..., tuple[Tensor, Tensor, Tensor]], Callable[..., Tensor]]:
-    """Compiled, one graph serves every layer and every number of slots."""
+def halves(compiling: Compiling, **options: Any) -> tuple[Callable[..., tuple[Tensor, ...]], Callable[..., Tensor]]:
+    """Compiled, one graph serves every layer and every number of slots, so the probe tests what training runs."""
     if compiling == "off":
         return attention_inputs, block_output
-    mode = "reduce-overhead" if compiling == "graphs" else None
-    return torch.compile(attention_inputs, mode=mode), torch.compile(block_output, mode=mode)
+    options = options or {"mode": "reduce-overhead" if compiling == "graphs" else None}
+    before, after = torch.compile(attention_inputs, **options), torch.compile(block_output, **options)
+
+    def any_length(*tensors: Tensor) -> None:
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+    def compiled_before(x: Tensor, form: BlockForm, qkv: Projection, by: Rotation) -> tuple[Tensor, ...]:
+        any_length(x, by[0], by[1])
+        return before(x, form, qkv, by)
+
+    def compiled_after(x: Tensor, attended: Tensor, form: BlockForm, *projections: Projection) -> Tensor:
+        any_length(x, attended)
+        return after(x, attended, form, *projections)
+
+    return compiled_before, compiled_after
 
 
 def bucket(slots: int) -> int:

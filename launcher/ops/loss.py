@@ -60,7 +60,8 @@ def cross_entropy_sum(
                 logits += bias
             rows = CPU_ROWS_IN_FP32 if device.type == "cpu" else max(1, len(logits))
             for part in zip(logits.split(rows), labels[start:stop].split(rows), strict=True):
-                total += _kernel(compiled and training)(*part, transform, training)
+                # Detached, or a compiled kernel would depend on the sizes of what these are views of.
+                total += _kernel(compiled and training)(part[0].detach(), part[1].detach(), transform, training)
             for index, (inputs, _) in enumerate(cast):
                 if (d_inputs := gradients[2 * index]) is not None:
                     d_inputs[start:stop] = matrices[index][1].times(logits)

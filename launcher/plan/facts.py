@@ -13,15 +13,23 @@ class ModelFacts:
     largest_module_parameters: int
     layers: int
     width: int
+    heads: int
+    layer_inputs: int
     layer_outputs: int
-    """Values that one layer's linear modules produce for one token."""
+    """Values that one layer's linear modules take and produce for one token."""
     vocabulary: int
+    activation_values: int = 0
+    """Further values for one token, which an activation function written as several operations keeps."""
     packing: Packing = "packed"
     """The best packing that the architecture allows."""
     packing_reason: str = "no padding, and common prefixes are computed once"
     fusable: bool = False
     skips_modules: bool = False
     """Which modules run depends on the tokens, as with experts that are separate modules."""
+
+    @property
+    def trains_base(self) -> bool:
+        return self.trainable_parameters > self.total_parameters / 2
 
 
 @dataclass(frozen=True)

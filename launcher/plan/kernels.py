@@ -1,6 +1,6 @@
 """Which of the faster ways to compute a pass suit a job. The probe has the last word on each."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from launcher.errors import InputError
@@ -19,8 +19,11 @@ COMPILE_REPAYS_SECONDS, GPU_FLOPS, SHORTEST_STEP_SECONDS = 300, 3e14, 0.1
 @dataclass(frozen=True)
 class Kernels:
     fused: bool = False
-    """Our own decoder block stands in for the model's layers. All but `flash` apply to it alone."""
+    """Our own decoder block stands in for the model's layers. All but the next two apply to it alone."""
+    _: KW_ONLY
     flash: bool = False
+    wide_scores: bool = False
+    """Without flash, compute attention in fp32. Only the probe sets this."""
     compiling: Compiling = "off"
     matrices: MatrixForm = "plain"
     piece_tokens: int | None = None
@@ -65,4 +68,5 @@ def choose_kernels(
     # Pieces are back-propagated before the loss scale is applied, which fp16 cannot do without.
     eager_cpu = on_cpu and compiling == "off" and precision != "fp16"
     matrices: MatrixForm = "fp8" if precision == "fp8" else "blocked" if eager_cpu and hardware.has_onednn else "plain"
-    return Kernels(True, flash, compiling, matrices, CPU_PIECE_TOKENS if eager_cpu else None)
+    piece_tokens = CPU_PIECE_TOKENS if eager_cpu else None
+    return Kernels(True, flash=flash, compiling=compiling, matrices=matrices, piece_tokens=piece_tokens)

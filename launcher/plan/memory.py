@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
-from launcher.plan.facts import Hardware, ModelFacts
+from launcher.plan.facts import DataFacts, Hardware, ModelFacts
 from launcher.plan.kernels import Kernels
 from launcher.spec.job import Offload, Packing, Stage, TrainPrecision
 
-RUNTIME_BYTES = {"cpu": 500 << 20, "cuda": 1 << 30}  # libraries, or the CUDA context and its workspaces
+RUNTIME_BYTES = {"cpu": 600 << 20, "cuda": 2 << 30}  # libraries, or the CUDA context, NCCL and workspaces
+FRAGMENTATION = {"cpu": 1.2, "cuda": 1.1}
 LOSS_CHUNK_TARGETS = {"cpu": 320, "cuda": 2048}
+# Attention blocks with more keys compute their weights again in the backward pass, so memory is linear in the length.
+MOST_KEYS_KEPT = {"cpu": 1024, "cuda": 0}
 
 
 @dataclass(frozen=True)
@@ -33,37 +36,64 @@ class Memory:
         return sum(vars(self).values())
 
 
-def estimate_memory(
-    model: ModelFacts,
-    hardware: Hardware,
-    precision: TrainPrecision,
-    packing: Packing,
-    layout: Layout,
-    kernels: Kernels,
-    tokens: int,
-) -> Memory:
-    """`tokens` is the most whose activations are held at once."""
-    value_bytes = 4 if precision == "fp32" else 2
-    trainable = 4 * model.trainable_parameters
-    weights = trainable + value_bytes * (model.total_parameters - model.trainable_parameters)
-    if kernels.matrices != "plain":  # both keep a second copy, for the backward pass
-        weights += value_bytes * (model.total_parameters - model.trainable_parameters)
-    gradients = trainable // (hardware.ranks if layout.stage >= 2 else 1)
-    # Two moments; from stage 1 on, a third copy holds the rank's own part of the weights.
-    optimizer = 2 * trainable if layout.stage == 0 else 3 * trainable // hardware.ranks
-    on_host = layout.offload if hardware.device == "cuda" else "none"
-    if on_host != "none":
-        optimizer = 0
-        gradients = gradients if layout.stage == 1 else 0
-    if layout.stage == 3:
-        gathered = 2 * 4 * model.largest_module_parameters
-        weights = gathered + (0 if on_host == "all" else weights // hardware.ranks)
+@dataclass(frozen=True)
+class MemoryModel:
+    model: ModelFacts
+    data: DataFacts
+    hardware: Hardware
+    precision: TrainPrecision
+    packing: Packing
 
-    # Values that a layer keeps for one token. The model's own layers keep more, and some of them in fp32.
-    layer = value_bytes * (3 * model.layer_outputs // 2 + (2 if kernels.fused else 14) * model.width)
-    kept = model.layers - layout.recompute_layers
-    activations = tokens * ((kept + 1) * layer + layout.recompute_layers * 4 * model.width)
-    with_logits = min(tokens, LOSS_CHUNK_TARGETS[hardware.device]) if packing == "packed" else 2 * tokens
-    cached = packing == "packed" and hardware.device == "cpu"  # only a few rows are ever in fp32
-    activations += with_logits * model.vocabulary * (value_bytes if cached else 8 + value_bytes)
-    return Memory(weights, gradients, optimizer, activations, RUNTIME_BYTES[hardware.device])
+    @property
+    def _value_bytes(self) -> int:
+        return 4 if self.precision == "fp32" else 2
+
+    def estimate(self, layout: Layout, kernels: Kernels, tokens: int) -> Memory:
+        """`tokens` is the most whose activations are held at once."""
+        model, ranks, device = self.model, self.hardware.ranks, self.hardware.device
+        trainable = 4 * model.trainable_parameters
+        frozen = self._value_bytes * (model.total_parameters - model.trainable_parameters)
+        weights = trainable + frozen * (1 if kernels.matrices == "plain" else 2)  # with a copy for the backward pass
+        gradients = trainable // (ranks if layout.stage >= 2 else 1)
+        # Two moments; from stage 1 on, a third copy holds the rank's own part of the weights.
+        optimizer = 2 * trainable if layout.stage == 0 else 3 * trainable // ranks
+        on_host = layout.offload if device == "cuda" else "none"
+        if on_host != "none":
+            optimizer = 0
+            gradients = gradients if layout.stage == 1 else 0
+        if layout.stage == 3:
+            gathered = 2 * 4 * model.largest_module_parameters
+            weights = gathered + (0 if on_host == "all" else weights // ranks)
+        activations = FRAGMENTATION[device] * self._layers(layout, kernels, tokens) + self._head(tokens)
+        return Memory(weights, gradients, optimizer, round(activations), RUNTIME_BYTES[device])
+
+    def _layers(self, layout: Layout, kernels: Kernels, tokens: int) -> float:
+        """What the layers keep for the backward pass."""
+        model, longest = self.model, self.data.longest
+        values: float = model.layer_inputs + model.layer_outputs
+        # The model's own layers keep norms in fp32, and under autocast each trained layer casts its own input.
+        values += (
+            -5 * model.width
+            if kernels.fused
+            else model.activation_values + (9 if model.trains_base else 2) * model.width
+        )
+        if self.packing == "packed":
+            kept = min(longest, MOST_KEYS_KEPT[self.hardware.device])
+            values += model.heads * (kept * (1 + self.data.shared) / 2 + 64) * kept / longest
+        else:
+            values += 2 * model.heads * longest
+        layer = tokens * values * self._value_bytes
+        if self.precision != "fp32" and layout.stage < 3 and not kernels.fused:  # autocast's copies of the weights
+            layer += 2 * model.trainable_parameters / max(1, model.layers)
+        kept_layers = min(model.layers, model.layers - layout.recompute_layers + 1)
+        return kept_layers * layer + layout.recompute_layers * tokens * 4 * model.width
+
+    def _head(self, tokens: int) -> int:
+        model, device = self.model, self.hardware.device
+        if self.packing != "packed":
+            logits = tokens * (8 + 3 * self._value_bytes)
+        else:  # a CPU has only a few rows in fp32 at a time
+            logits = min(tokens, LOSS_CHUNK_TARGETS[device]) * (self._value_bytes + (0 if device == "cpu" else 8))
+        return model.vocabulary * (
+            logits + 10 * model.width * model.trains_base
+        )  # the head's gradient, as it is summed

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from launcher.errors import InputError
 from launcher.plan.facts import DataFacts, Hardware, ModelFacts
 from launcher.plan.kernels import Kernels, choose_kernels, why_not_fused
-from launcher.plan.memory import Layout, Memory, estimate_memory
+from launcher.plan.memory import Layout, Memory, MemoryModel
 from launcher.plan.schedule import Schedule
 from launcher.plan.user_config import UserConfig
 from launcher.plan.zero import render_zero_config
@@ -46,10 +46,34 @@ class Plan:
     memory: Memory
     zero_config: dict[str, Any]
     reasons: dict[str, str]
+    notes: list[str]
 
     @property
     def fits(self) -> bool:
         return _fits(self.memory, self.hardware)
+
+    def memory_of(self, layout: Layout, tokens: int) -> Memory:
+        return MemoryModel(self.model, self.data, self.hardware, self.precision, self.packing).estimate(
+            layout, self.kernels, tokens
+        )
+
+    def remedies(self) -> str:
+        """What to change when memory is short."""
+        fixed = [name for name in asdict(self.layout) if self.reasons[name] == FROM_SPEC]
+        options = {
+            f'set {" and ".join(fixed)} to "auto"': bool(fixed),
+            "lower data.max_length": self.memory.activations_bytes > self.memory.total_bytes / 5,
+            'set method.type to "lora"': self.model.trains_base,
+            'set train.precision to "bf16"': self.precision == "fp32",
+            "use more or larger devices": True,
+        }
+        return f"To fit, {', or '.join(option for option, helps in options.items() if helps)}."
+
+    def all_notes(self) -> list[str]:
+        if self.fits:
+            return self.notes
+        needed, available = (size / 2**30 for size in (self.memory.total_bytes, self.hardware.memory_bytes))
+        return [*self.notes, f"A rank needs about {needed:.1f} GiB and has {available:.1f}. {self.remedies()}"]
 
     def headline(self) -> str:
         return (
@@ -76,16 +100,17 @@ class Plan:
             | {"total_bytes": self.memory.total_bytes, "available_bytes": self.hardware.memory_bytes},
             "fits": self.fits,
             "reasons": self.reasons,
+            "notes": self.all_notes(),
             "zero_config": self.zero_config,
         }
 
 
 def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardware) -> Plan:
-    user = UserConfig.read(spec.zero.config)
-    zero = user.layout(spec.zero)
+    """`spec` has been translated with its `zero.config` already."""
+    user, zero = UserConfig.read(spec.zero.config), spec.zero
     reasons: dict[str, str] = {}
 
-    precision = user.precision(spec.train.precision, hardware.fastest_precision)
+    precision = spec.train.precision
     reasons["precision"] = "the fastest on this device" if precision == "auto" else FROM_SPEC
     if precision == "auto":
         precision = hardware.fastest_precision
@@ -107,11 +132,15 @@ def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardw
             best = replace(best, recompute_layers=layout.recompute_layers)
             tokens = min(max(layout.micro_batch_tokens, data.longest), step_tokens)
             if best.piece_tokens:
-                tokens = min(tokens, max(best.piece_tokens, data.longest) + round(data.shared * best.piece_tokens))
+                tokens = min(step_tokens, max(best.piece_tokens, data.longest) + round(data.shared * best.piece_tokens))
                 if spec.train.micro_batch_tokens == "auto":
                     layout = replace(layout, micro_batch_tokens=PIECED_PASS_TOKENS)
             for kernels in [best, *[replace(best, matrices="plain")] * (best.matrices == "blocked")]:
-                yield layout, kernels, estimate_memory(model, hardware, precision, packing, layout, kernels, tokens)
+                yield (
+                    layout,
+                    kernels,
+                    MemoryModel(model, data, hardware, precision, packing).estimate(layout, kernels, tokens),
+                )
 
     choice = None
     for choice in options():
@@ -131,8 +160,22 @@ def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardw
         ("recompute_layers", spec.train.recompute_layers, "as few as fit"),
     ]:
         reasons[name] = FROM_SPEC if setting != "auto" else reason if fitted else "the leanest, as nothing fits"
-    config = user.merged_into(render_zero_config(spec, layout, model, hardware), spec, hardware.ranks)
-    return Plan(hardware, model, data, schedule, precision, packing, layout, kernels, memory, config, reasons)
+    config = user.merged_into(render_zero_config(spec, layout, model, hardware))
+    notes = [f"zero.config: {key} only affects speed or logging, and is left out." for key in user.dropped]
+    if hardware.ranks > spec.train.batch_size:
+        notes.append(
+            f"Only {spec.train.batch_size} of the {hardware.ranks} ranks get an example in each step. Raise "
+            "train.batch_size, or use fewer ranks."
+        )
+    usual = 2 * data.tokens // data.examples
+    if data.longest > 2 * usual:
+        without = make_plan(spec, model, replace(data, longest=usual), hardware)
+        if (without.fits, without.layout) != (fitted, layout):
+            notes.append(
+                f"A few long examples, of up to {data.longest:,} tokens, force a slower layout. To leave them out, set "
+                f'data.max_length to {usual} and data.overflow to "drop".'
+            )
+    return Plan(hardware, model, data, schedule, precision, packing, layout, kernels, memory, config, reasons, notes)
 
 
 def _fits(memory: Memory, hardware: Hardware) -> bool:

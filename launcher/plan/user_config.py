@@ -1,159 +1,187 @@
-"""A DeepSpeed config that the user brings, as written for other trainers."""
+"""A DeepSpeed config that the user brings, as written for other trainers.
 
-from dataclasses import dataclass
+What decides the update is translated into the spec. What only tunes ZeRO is passed on.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NoReturn, Self
-
-from pydantic import ValidationError
+from typing import Any, NoReturn, Self
 
 from launcher.errors import InputError
-from launcher.spec import JobSpec
-from launcher.spec.job import Precision, TrainPrecision, ZeroSpec
+from launcher.spec import JobSpec, load_spec
+from launcher.spec.loading import as_written
 from launcher.spec.settings import read_settings
 
 SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-# These only report or tune. Any other section could change the update behind the spec's back.
-PASSED_ON = {"steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "comms_logger"}
-PASSED_ON |= {"flops_profiler", "zero_allow_untested_optimizer"}
-LAYOUT_KEYS = {"stage", "offload_optimizer", "offload_param"}
-TUNING_KEYS = {
+FIELDS = {
+    "gradient_clipping": "train.max_grad_norm",
+    "train_batch_size": "train.batch_size",
+    "zero_optimization.stage": "zero.stage",
+    **{f"optimizer.params.{key}": f"optimizer.{key}" for key in ("lr", "betas", "eps", "weight_decay")},
+    "scheduler.params.warmup_max_lr": "optimizer.lr",
+    "scheduler.params.warmup_num_steps": "schedule.warmup",
+    "scheduler.params.total_num_steps": "train.max_steps",
+}
+BATCH_FACTORS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+# These may be present if they say what we do anyway.
+FIXED = {
+    **dict.fromkeys(("optimizer.params.adam_w_mode", "optimizer.params.bias_correction"), True),
+    **{f"scheduler.params.{key}": 0 for key in ("warmup_min_lr", "warmup_min_ratio", "cos_min_ratio")},
+    "scheduler.params.warmup_type": "linear",
+    "managed_gradient_accumulation": False,
+    "communication_data_type": "fp32",
+}
+TUNING = {
     *("allgather_partitions", "allgather_bucket_size", "reduce_scatter", "reduce_bucket_size", "overlap_comm"),
     *("contiguous_gradients", "round_robin_gradients", "sub_group_size", "memory_efficient_linear"),
     *("stage3_prefetch_bucket_size", "stage3_param_persistence_threshold", "stage3_model_persistence_threshold"),
     *("stage3_max_live_parameters", "stage3_max_reuse_distance", "stage3_gather_16bit_weights_on_model_save"),
 }
+PASSED_ON = ("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state")
+# These change speed or reporting at most, and the job has its own way of doing each.
+DROPPED = (
+    *("activation_checkpointing", "aio", "comms_logger", "flops_profiler", "tensorboard", "wandb", "csv_monitor"),
+    *("checkpoint", "prescale_gradients", "optimizer.params.torch_adam", "fp16", "bf16"),
+    *("zero_optimization.offload_optimizer", "zero_optimization.offload_param"),
+)
+ALWAYS_SO = ("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer")
 
 
-@dataclass(frozen=True)
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
+@dataclass
 class UserConfig:
     path: str
     values: dict[str, Any]
+    """By dotted key. Each is taken out as it is understood, and none may be left."""
+    settings: list[tuple[str, str, Any]] = field(default_factory=list)
+    """The key, the spec's field, and the value for it."""
+    disabled: list[str] = field(default_factory=list)
+    """Precisions that the file turns off."""
+    tuning: dict[str, Any] = field(default_factory=dict)
+    passed_on: dict[str, Any] = field(default_factory=dict)
+    dropped: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, path: str | None) -> Self:
-        return cls(path or "", read_settings(Path(path)) if path else {})
-
-    def layout(self, zero: ZeroSpec) -> ZeroSpec:
-        """`zero` with the stage and offload that the file chooses."""
-        if not self.path:
-            return zero
-        stage = self._section("zero_optimization").get("stage", 0)
-        devices = [
-            self._section("zero_optimization", key).get("device", "none")
-            for key in ("offload_optimizer", "offload_param")
-        ]
-        if any(device not in ("none", "cpu") for device in devices):
-            self._refuse("zero_optimization", 'offloads to a device other than "cpu"', 'Use "cpu" or "none"')
-        offload = "all" if devices[1] == "cpu" and stage == 3 else "optimizer" if devices[0] == "cpu" else "none"
-        if zero.stage != "auto":
-            self._expect("zero_optimization.stage", stage, "zero.stage", zero.stage)
-        if zero.offload != "auto":
-            self._expect("the offload in zero_optimization", offload, "zero.offload", zero.offload)
-        try:
-            return ZeroSpec.model_validate({"stage": zero.stage if stage == "auto" else stage, "offload": offload})
-        except ValidationError:
-            self._refuse("zero_optimization.stage", f"is {stage}", "Use 0 to 3, or 1 to 3 with offload")
-
-    def precision(self, wanted: Literal["auto", TrainPrecision], fastest: Precision) -> Literal["auto", TrainPrecision]:
-        """The spec's precision, or the one that the file chooses where the spec leaves it open."""
-        halves: tuple[Precision, ...] = ("bf16", "fp16")
-        enabled = {half: self._section(half).get("enabled", "auto") for half in halves}
-        if wanted == "auto":
-            wanted = next((half for half in halves if enabled[half] is True), wanted)
-        if wanted == "auto" and enabled.get(fastest) is False:
-            wanted = "fp32"
-        for half in halves:
-            if wanted != "auto" and enabled[half] not in ("auto", half == wanted.replace("fp8", "bf16")):
-                self._refuse(f"{half}.enabled", f'contradicts train.precision "{wanted}"')
-        return wanted
-
-    def merged_into(self, rendered: dict[str, Any], spec: JobSpec, ranks: int) -> dict[str, Any]:
-        """Our config with the file's tuning. What the spec decides must be "auto" in the file, or agree."""
-        config = rendered | {"zero_optimization": rendered["zero_optimization"] | self._tuning()}
-        if config["zero_optimization"]["stage"] < 2:
-            config["zero_optimization"].pop("overlap_comm", None)
-        for key, value in self.values.items():
-            match key:
-                case "gradient_clipping":
-                    self._expect(key, value, "train.max_grad_norm", rendered[key])
-                case "train_batch_size":
-                    self._expect(key, value, "train.batch_size", spec.train.batch_size)
-                case "communication_data_type":
-                    self._expect(key, value, "the precision of gradients", "fp32")
-                case "optimizer":
-                    self._check_optimizer(spec)
-                case "scheduler":
-                    self._check_scheduler(spec)
-                case "train_micro_batch_size_per_gpu" | "gradient_accumulation_steps":
-                    self._check_batch(key, rendered[key], spec, ranks)
-                case "zero_optimization" | "bf16" | "fp16":
-                    pass
-                case _ if key in PASSED_ON:
-                    config[key] = self._filled(key, value)
-                case _ if key not in rendered or value not in ("auto", rendered[key]):
-                    self._refuse(key, "is not a setting that zerolora can honour", "Remove it")
+        if not path:
+            return cls("", {})
+        config = cls(path, dict(_flattened(read_settings(Path(path)))))
+        config.values.setdefault("zero_optimization.stage", 0)
+        config._understand()
         return config
 
-    def _tuning(self) -> dict[str, Any]:
-        tuning = {}
-        for key, value in self._section("zero_optimization").items():
-            name = f"stage3_{key}" if f"stage3_{key}" in TUNING_KEYS else key  # DeepSpeed takes both spellings
-            if name not in TUNING_KEYS | LAYOUT_KEYS:
-                self._refuse(f"zero_optimization.{key}", "is not a setting that zerolora can honour", "Remove it")
-            if name in TUNING_KEYS and value != "auto":
+    def translated(self, spec: JobSpec, ranks: int | None) -> JobSpec:
+        """The spec with what the file decides. Without `ranks`, a batch size that depends on them is left out."""
+        if not self.path:
+            return spec
+        fields, sources = as_written(spec), {}
+        for key, name, value in self.settings:
+            if key.startswith(BATCH_FACTORS):
+                if ranks is None:
+                    continue
+                value *= ranks
+            section, _, own = name.partition(".")
+            stated = fields.setdefault(section, {}).get(own, "auto")
+            if stated is None:  # which turns clipping off, and leaves any other field open
+                stated = 0 if own == "max_grad_norm" else "auto"
+            if stated == "fp8":  # which is bf16 but for the frozen products
+                stated = "bf16"
+            if stated == "auto":
+                fields[section][own], sources[name] = value, key
+            elif stated != value:
+                self._refuse(key, f"gives {value!r}, but {sources.get(name, name)} is {stated!r}")
+        if (precision := fields.get("train", {}).get("precision")) in self.disabled:
+            self._refuse(f"{precision}.enabled", f'is false, but train.precision is "{precision}"')
+        if precision in (None, "auto") and "bf16" in self.disabled:
+            fields.setdefault("train", {})["precision"] = "fp32"
+        try:
+            return load_spec(fields)
+        except InputError as error:
+            raise InputError(f"With zero.config ({self.path}): {error}") from None
+
+    def merged_into(self, rendered: dict[str, Any]) -> dict[str, Any]:
+        zero = rendered["zero_optimization"] | self.tuning
+        if zero["stage"] < 2 and zero.get("overlap_comm"):  # DeepSpeed refuses it when the caller accumulates
+            zero["overlap_comm"] = False
+            self.dropped.append("zero_optimization.overlap_comm")
+        return rendered | self.passed_on | {"zero_optimization": zero}
+
+    @property
+    def _is_rendered(self) -> bool:
+        """One of ours, whose batch, clipping and precision were rendered for some job, and do not bind this one."""
+        return self.values.get("managed_gradient_accumulation") is False
+
+    def _understand(self) -> None:
+        values = self.values
+        if auto := [key for key in PASSED_ON if values.get(key) == "auto"]:
+            self._refuse(auto[0], 'is "auto", which nothing in the spec can fill', "Give a value, or remove it")
+        self.values = values = {key: value for key, value in values.items() if value != "auto"}
+        if self._is_rendered:
+            values.pop("gradient_clipping", None)
+        self.settings += [(key, name, values.pop(key)) for key, name in FIELDS.items() if key in values]
+        self._batch()
+        self._kinds()
+        self._offload()
+        for key, value in values.items():
+            name = key.removeprefix("zero_optimization.")
+            name = f"stage3_{name}" if f"stage3_{name}" in TUNING else name  # DeepSpeed takes both spellings
+            if name in TUNING and name != key:
                 if not isinstance(value, int | float) or value < 0:
-                    self._refuse(f"zero_optimization.{key}", f"is {value!r}", "Give a number, true or false")
-                tuning[name] = int(value) if isinstance(value, float) else value
-        return tuning
+                    self._refuse(key, f"is {value!r}", "Give a number, true or false")
+                self.tuning[name] = int(value) if isinstance(value, float) else value
+            elif key in PASSED_ON:
+                self.passed_on[key] = value
+            elif key in FIXED and value != FIXED[key]:
+                self._refuse(key, f"is {value!r}, and only {FIXED[key]!r} is supported", "Change or remove it")
+            elif any(f"{key}.".startswith(f"{prefix}.") for prefix in DROPPED):
+                self.dropped.append(key)
+            elif key not in FIXED and key not in ALWAYS_SO and value is not False:
+                self._refuse(key, "could change the update in a way that zerolora does not support", "Remove it")
 
-    def _check_batch(self, key: str, ours: int, spec: JobSpec, ranks: int) -> None:
-        factors = [
-            self.values.get(k, "auto") for k in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    def _batch(self) -> None:
+        factors = {key: self.values.pop(key) for key in BATCH_FACTORS if key in self.values}
+        if self._is_rendered:
+            return
+        if len(factors) == 2 and all(isinstance(factor, int) for factor in factors.values()):
+            product = factors[BATCH_FACTORS[0]] * factors[BATCH_FACTORS[1]]
+            self.settings.append((" x ".join([*BATCH_FACTORS, "ranks"]), "train.batch_size", product))
+        else:
+            self.dropped += factors
+
+    def _kinds(self) -> None:
+        if kind := self.values.pop("optimizer.type", None):
+            # DeepSpeed's "Adam" decouples its weight decay, unless adam_w_mode says otherwise.
+            if str(kind).lower() not in ("adam", "adamw"):
+                self._refuse("optimizer.type", f"is {kind!r}", 'Use "AdamW"')
+            self.settings.append(("optimizer.type", "optimizer.type", "adamw"))
+        if kind := self.values.pop("scheduler.type", None):
+            if str(kind) not in SCHEDULERS:
+                self._refuse("scheduler.type", f"is {kind!r}", f"Use one of {', '.join(SCHEDULERS)}")
+            self.settings.append(("scheduler.type", "schedule.type", SCHEDULERS[kind]))
+        enabled = {half: self.values.pop(f"{half}.enabled", None) for half in ("bf16", "fp16")}
+        self.settings += [(f"{half}.enabled", "train.precision", half) for half, on in enabled.items() if on]
+        if not self._is_rendered:
+            self.disabled = [half for half, on in enabled.items() if on is False]
+
+    def _offload(self) -> None:
+        devices = [
+            self.values.pop(f"zero_optimization.offload_{kind}.device", "none") for kind in ("optimizer", "param")
         ]
-        if self.values.get("managed_gradient_accumulation") is False:  # a config that we rendered
-            self._expect(key, self.values[key], "the only value that works without managed accumulation", ours)
-        elif all(isinstance(factor, int) for factor in factors):
-            product = factors[0] * factors[1] * ranks
-            self._expect(f"the batch that {key} gives", product, "train.batch_size", spec.train.batch_size)
-        elif self.values[key] != "auto":
-            self._refuse(key, "is fixed, but steps are cut by train.micro_batch_tokens")
-
-    def _check_optimizer(self, spec: JobSpec) -> None:
-        kind = str(self._section("optimizer").get("type", "auto")).lower()
-        self._expect("optimizer.type", "adamw" if kind == "adam" else kind, "optimizer.type", spec.optimizer.type)
-        ours = spec.resolved()["optimizer"]
-        for key, value in self._section("optimizer", "params").items():
-            self._expect(f"optimizer.params.{key}", value, f"optimizer.{key}", ours.get(key))
-
-    def _check_scheduler(self, spec: JobSpec) -> None:
-        kind = str(self._section("scheduler").get("type", "auto"))
-        self._expect("scheduler.type", SCHEDULERS.get(kind, kind), "schedule.type", spec.schedule.type)
-        ours = {
-            "warmup_max_lr": ("optimizer.lr", spec.lr),
-            "warmup_num_steps": ("schedule.warmup", spec.schedule.warmup),
-            "total_num_steps": ("train.max_steps", spec.train.max_steps),
-            "warmup_min_lr": ("the rate before the warm-up", 0),
-            "warmup_type": ("the warm-up", "linear"),
-        }
-        for key, value in self._section("scheduler", "params").items():
-            self._expect(f"scheduler.params.{key}", value, *ours.get(key, (f"schedule.{key}", None)))
-
-    def _section(self, *keys: str) -> dict[str, Any]:
-        section = self.values
-        for key in keys:
-            section = section.get(key) or {}
-            if not isinstance(section, dict):
-                self._refuse(key, "is not a section with keys and values", "Correct it")
-        return section
-
-    def _filled(self, key: str, value: Any) -> Any:
-        if value == "auto":
-            self._refuse(key, 'is "auto", which nothing in the spec can fill', "Give a value or remove it")
-        return {k: self._filled(f"{key}.{k}", v) for k, v in value.items()} if isinstance(value, dict) else value
-
-    def _expect(self, key: str, value: Any, field: str, ours: Any) -> None:
-        if value not in ("auto", ours):
-            self._refuse(key, f"is {value!r}, but {field} is {ours!r}")
+        if any(device not in ("none", "cpu") for device in devices):
+            self._refuse("zero_optimization", "offloads to a disk", 'Use the device "cpu" or "none"')
+        for kind in ("optimizer", "param"):
+            self.values.pop(f"zero_optimization.offload_{kind}.pin_memory", None)
+        stage = next((value for _, name, value in self.settings if name == "zero.stage"), None)
+        offload = "all" if devices[1] == "cpu" and stage == 3 else "optimizer" if devices[0] == "cpu" else "none"
+        self.settings.append(("the offload in zero_optimization", "zero.offload", offload))
 
     def _refuse(self, key: str, problem: str, remedy: str = 'Set it to "auto", or make the two agree') -> NoReturn:
         raise InputError(f"zero.config ({self.path}): {key} {problem}. {remedy}.")

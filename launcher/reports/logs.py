@@ -1,14 +1,45 @@
 """Where messages go: the terminal, and one log file for each rank."""
 
 import logging
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 
+
+class _Terminal:
+    """Standard error. Ranks must still be able to save once their launcher is gone, and its terminal with it."""
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+    def flush(self) -> None: ...
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+class _LogFile(logging.FileHandler):
+    """A full disk fails the job where it matters, with a message of its own."""
+
+    def handleError(self, record: logging.LogRecord) -> None: ...
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
+def log_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}.log"
+
+
 # Standard output is kept for results. Markup is off because messages quote users' text.
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = Console(file=cast(TextIO, _Terminal()), markup=False, highlight=False, emoji=False, soft_wrap=True)
 FILE_ONLY = {"file_only": True}
 """Pass as `extra` for a message that the terminal already shows in another way."""
 
@@ -44,7 +75,7 @@ def logging_to_terminal(level: str = "info") -> Iterator[None]:
 @contextmanager
 def logging_to_file(folder: Path, rank: int, level: str) -> Iterator[None]:
     folder.mkdir(exist_ok=True)
-    handler = logging.FileHandler(folder / f"rank-{rank}.log", encoding="utf-8")
+    handler = _LogFile(log_file(folder, rank), encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     with _attached(handler, level, "launcher", "transformers", "DeepSpeed"):
         try:

@@ -5,6 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+from launcher.files import drafting
+
 
 def finite(value: Any) -> Any:
     """JSON has no infinity or NaN, so they become null."""
@@ -18,16 +20,16 @@ def append_metrics(path: Path, metrics: dict[str, Any]) -> None:
         file.write(json.dumps(finite(metrics)) + "\n")
 
 
-def rewind_metrics(path: Path, step: int) -> None:
-    """Drop the lines after `step`, which a resumed job writes again, and a line that a kill cut short."""
-    with path.open("a+b") as file:
-        file.seek(0)
-        kept_bytes = 0
-        for line in file:
+def rewind_metrics(path: Path, step: int, additions: dict[str, Any]) -> None:
+    """Drop the lines after `step`, which a resumed job writes again, and add to the line of `step`."""
+    with drafting(path) as draft, path.open("a+b") as old, draft.open("wb") as new:
+        old.seek(0)
+        for line in old:
             try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-            except ValueError:
+                metrics = json.loads(line)
+            except ValueError:  # cut short by a kill
                 break
-            kept_bytes += len(line)
-        file.truncate(kept_bytes)
+            if metrics["step"] <= step:
+                new.write(
+                    json.dumps(metrics | finite(additions) if metrics["step"] == step else metrics).encode() + b"\n"
+                )

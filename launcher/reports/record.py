@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from launcher.errors import InputError
 from launcher.files import read_json, write_json
-from launcher.reports.run_folder import RunFolder
+from launcher.reports.run_folder import RunFolder, checkpoint_step
 from launcher.spec import JobSpec, load_spec
 
 FORMAT = 1
@@ -54,8 +54,11 @@ class RunRecord:
             changes.append(f"model.name: the files of {spec.model.name} have changed")
         if not changes and earlier.data_digest != self.data_digest:
             changes.append("data.train: its content, or the way that it is tokenised, has changed")
-        if not changes and self.steps < earlier.steps:
-            changes.append(f"train.epochs and train.max_steps gave {earlier.steps} steps and now give {self.steps}")
+        # Once a run has finished, its length is open: any will do that takes back no step.
+        saved = [checkpoint_step(path) for path in folder.checkpoint_folders()]
+        least = max([report["steps"], *saved]) if (report := folder.finished_report()) else earlier.steps
+        if not changes and self.steps < least:
+            changes.append(f"train.epochs and train.max_steps gave {least} steps and now give {self.steps}")
         if changes:
             raise InputError(
                 f"{folder.path} holds a run of another job:\n  " + "\n  ".join(changes) + "\n"
@@ -63,12 +66,20 @@ class RunRecord:
             )
 
 
-def with_earlier_precision(spec: JobSpec, folder: RunFolder) -> JobSpec:
-    """On other hardware, `auto` still means the precision that the run began in."""
-    if spec.train.precision != "auto" or not (folder.record.exists() and folder.holds_work):
+def with_earlier_choices(spec: JobSpec) -> JobSpec:
+    """What a spec leaves open stays as it was when the run began, on other hardware and on a later day too."""
+    folder = RunFolder(spec.output_dir)
+    if not (folder.record.exists() and folder.holds_work):
         return spec
-    precision = read_json(folder.spec)["train"]["precision"]
-    return spec.model_copy(update={"train": spec.train.model_copy(update={"precision": precision})})
+    earlier = load_spec(folder.spec)
+    if spec.train.precision == "auto":
+        spec = spec.with_precision(earlier.train.precision)
+    kept = {name: getattr(spec.model, name) or getattr(earlier.model, name) for name in ("revision", "template_date")}
+    return (
+        spec.model_copy(update={"model": spec.model.model_copy(update=kept)})
+        if spec.model.name == earlier.model.name
+        else spec
+    )
 
 
 def _flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

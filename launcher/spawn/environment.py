@@ -4,9 +4,15 @@ import os
 import shutil
 import socket
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+
+import psutil
 
 from launcher.errors import InputError
+
+LAUNCHER_VARIABLE = "ZEROLORA_LAUNCHER_PID"
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ def _place(rank: str, ranks: str, local_rank: str, local_ranks: str) -> Place:
     return Place(int(rank), int(ranks), int(local_rank), int(local_ranks), address or Place.address, int(port or 0))
 
 
+@cache
 def _mpi_place() -> Place:
     from mpi4py import MPI
 
@@ -59,11 +66,44 @@ def _mpi_place() -> Place:
     node = world.Split_type(MPI.COMM_TYPE_SHARED)
     meeting = bytearray(512)
     if world.rank == 0:
-        address = os.environ.get("MASTER_ADDR", Place.address if node.size == world.size else socket.gethostname())
+        address = os.environ.get("MASTER_ADDR", Place.address if node.size == world.size else own_address())
         meeting[:] = f"{address} {os.environ.get('MASTER_PORT') or free_port()}".encode().ljust(len(meeting))
     world.Bcast(meeting)
     address, port = meeting.decode().split()
-    return Place(world.rank, world.size, node.rank, node.size, address, int(port))
+    place = Place(world.rank, world.size, node.rank, node.size, address, int(port))
+    MPI.Finalize()  # it has no more to do, and mpirun counts an exit without this as a failure
+    return place
+
+
+def launcher_ids() -> list[int]:
+    """The launcher that started this rank, and what started that if it is DeepSpeed's, which has two processes."""
+    if pid := os.environ.get(LAUNCHER_VARIABLE):
+        return [int(pid)]
+    if "CROSS_RANK" in os.environ:
+        return [process.pid for process in psutil.Process().parents()[:2]]
+    return [os.getppid()] * ("TORCHELASTIC_RUN_ID" in os.environ)
+
+
+def own_address() -> str:
+    """Where other machines can reach this one: its name, unless that resolves to a loopback address here."""
+    with suppress(OSError):
+        if not socket.gethostbyname(socket.gethostname()).startswith("127."):
+            return socket.gethostname()
+    entries = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
+    others = (e.address for e in entries if e.family == socket.AF_INET and not e.address.startswith("127."))
+    return next(others, socket.gethostname())
+
+
+def interface_towards(address: str) -> str | None:
+    """The network interface through which this machine reaches another. No packet is sent."""
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
+        route.connect((address, 1))
+        own = route.getsockname()[0]
+        # Debian resolves a machine's own name to a loopback address, at which no other machine could reach it.
+        if not own.startswith("127.") or address.startswith(("127.", "localhost")):
+            interfaces = psutil.net_if_addrs().items()
+            return next((name for name, entries in interfaces if any(entry.address == own for entry in entries)), None)
+    return None
 
 
 def free_port(wanted: int | None = None) -> int:
@@ -93,5 +133,8 @@ def local_rank_count(nproc: int | str) -> int:
     if isinstance(nproc, str):
         return max(1, gpus)
     if 0 < gpus < nproc:
-        raise InputError(f"launch.nproc is {nproc}, but only {gpus} GPUs are visible. Check CUDA_VISIBLE_DEVICES.")
+        raise InputError(
+            f"{nproc} ranks are asked for, but {gpus} GPUs are visible. Lower "
+            " launch.nproc or the slots, or check CUDA_VISIBLE_DEVICES."
+        )
     return nproc

@@ -1,80 +1,72 @@
-"""Starting several ranks on this machine."""
+"""Starting this machine's ranks, and watching over them."""
 
 import os
 import signal
 import subprocess
-import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from launcher.errors import JobError, error_for
-from launcher.files import read_json, write_json
-from launcher.spawn.environment import Place, free_port
-from launcher.spawn.signals import handling_stop_signals
-from launcher.spec import JobSpec
-from launcher.spec.loading import as_written
+from launcher.files import read_json
+from launcher.spawn.environment import LAUNCHER_VARIABLE, Place, free_port, local_rank_count
+from launcher.spawn.signals import StopRequest, handling_stop_signals
+from launcher.spawn.work import WORKER, Failure, Work, as_error, first_cause
+from launcher.spec.launch import LaunchSpec
 
-WORKER = Path(__file__).parents[1] / "run.py"
 GRACE_SECONDS = 5  # for the other ranks to end by themselves once one has
+POLL_SECONDS = 0.05
 
 
-def spawn_local(spec: JobSpec, ranks: int, *, restart: bool) -> None:
-    """Run the job to its end, and raise what its ranks raised."""
-    port = free_port(spec.launch.port)
-    workers: list[subprocess.Popen[bytes]] = []
-    received: list[signal.Signals] = []
+def spawn_local(launch: LaunchSpec, work: Work) -> None:
+    ranks, port, stop = local_rank_count(launch.nproc), free_port(launch.port), StopRequest()
+    with handling_stop_signals(stop.note):
+        failure = run_ranks([Place(rank, ranks, rank, ranks, port=port) for rank in range(ranks)], work, stop)
+    if failure:
+        raise as_error(failure)
 
-    def pass_on(number: signal.Signals) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-        for worker in workers:
-            worker.send_signal(signal.SIGTERM)
 
-    with TemporaryDirectory(prefix="zerolora-") as scratch, handling_stop_signals(pass_on):
-        write_json(Path(scratch, "spec.json"), as_written(spec))
-        command = [sys.executable, str(WORKER), "--spec", f"{scratch}/spec.json", *["--restart"] * restart]
+def run_ranks(places: Sequence[Place], work: Work, stop: StopRequest) -> Failure | None:
+    """Returns when all have ended. A request to stop is passed on, and they then get all the time that they need."""
+    workers: dict[int, subprocess.Popen[bytes]] = {}
+    with TemporaryDirectory(prefix="zerolora-") as scratch:
         try:
-            for rank in range(ranks):
-                place = Place(rank, ranks, rank, ranks, port=port)
-                workers.append(
-                    subprocess.Popen(
-                        [*command, "--error-file", f"{scratch}/error-{rank}.json"],
-                        env=os.environ | place.variables(),
-                        stdin=subprocess.DEVNULL,
-                        process_group=0,  # so that Ctrl-C reaches a rank once, through us
-                    )
+            for place in places:
+                workers[place.rank] = subprocess.Popen(
+                    [*WORKER, *work.arguments, "--error-file", f"{scratch}/{place.rank}.json"],
+                    env=os.environ | work.variables | place.variables() | {LAUNCHER_VARIABLE: str(os.getpid())},
+                    stdin=subprocess.DEVNULL,
+                    stdout=2,
+                    process_group=0,  # so that Ctrl-C reaches a rank once, through us
+                    # Held back until the rank has its handlers. Otherwise an early one would simply kill it.
+                    preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]),
                 )
-            failed = _wait(workers)
+            _wait(list(workers.values()), stop)
+            failures = [_failure(rank, worker.poll(), Path(scratch)) for rank, worker in workers.items()]
         finally:
-            for worker in workers:
+            for worker in workers.values():
                 worker.kill()
                 worker.wait()
-        if failed is not None:
-            raise _cause(failed, workers[failed].returncode, Path(scratch))
+    return first_cause(found) if (found := [failure for failure in failures if failure]) else None
 
 
-def _wait(workers: list[subprocess.Popen[bytes]]) -> int | None:
-    """Wait until all have ended or one has failed, and return the rank that failed first."""
-    while True:
-        codes = [worker.poll() for worker in workers]
+def _wait(workers: list[subprocess.Popen[bytes]], stop: StopRequest) -> None:
+    deadline, passed_on = float("inf"), False
+    while None in (codes := [worker.poll() for worker in workers]) and time.monotonic() < deadline:
         if any(codes):
-            deadline = time.monotonic() + GRACE_SECONDS
-            while any(worker.poll() is None for worker in workers) and time.monotonic() < deadline:
-                time.sleep(0.05)
-            return min((rank for rank, code in enumerate(codes) if code), key=lambda rank: codes[rank] or 0)
-        if None not in codes:
-            return None
-        time.sleep(0.05)
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        if not passed_on and (passed_on := stop.reason() is not None):
+            for worker in workers:
+                worker.send_signal(signal.SIGTERM)
+        time.sleep(POLL_SECONDS)
 
 
-def _cause(rank: int, exit_code: int, scratch: Path) -> JobError:
-    if exit_code < 0:
-        hint = " The system sends that when memory runs out." if -exit_code == signal.SIGKILL else ""
-        return JobError(f"Rank {rank} was ended by {signal.Signals(-exit_code).name}.{hint}")
-    # The others fail after the first, as their connection to it breaks.
-    errors = sorted((read_json(path) for path in scratch.glob("error-*.json")), key=lambda error: error["time"])
-    if errors:
-        return error_for(errors[0]["exit_code"], errors[0]["message"])
-    return JobError(f"Rank {rank} ended with exit code {exit_code}.")
+def _failure(rank: int, exit_code: int | None, scratch: Path) -> Failure | None:
+    if exit_code and (file := scratch / f"{rank}.json").exists():
+        return Failure(**read_json(file))
+    if not exit_code:
+        return None
+    if exit_code > 0:
+        return Failure(1, f"Rank {rank} ended with exit code {exit_code}.", time.time())
+    hint = " The system sends that when memory runs out." if -exit_code == signal.SIGKILL else ""
+    return Failure(1, f"Rank {rank} was ended by {signal.Signals(-exit_code).name}.{hint}", 0)

@@ -3,11 +3,15 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+import psutil
+
+from launcher.errors import Stopped
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 
 @contextmanager
@@ -15,9 +19,13 @@ def handling_stop_signals(handle: Callable[[signal.Signals], None]) -> Iterator[
     def handler(number: int, _: FrameType | None) -> None:
         handle(signal.Signals(number))
 
-    # Python allows handlers in the main thread only.
+    # Python allows handlers in the main thread only. Under nohup, the end of the terminal is no request to stop.
+    wanted = [
+        number for number in STOP_SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
+    ]
     in_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handler) for number in STOP_SIGNALS if in_main}
+    previous = {number: signal.signal(number, handler) for number in wanted if in_main}
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
@@ -28,16 +36,45 @@ def handling_stop_signals(handle: Callable[[signal.Signals], None]) -> Iterator[
 class StopRequest:
     """Remembers a signal until the ranks reach a point where they can act on it together."""
 
-    def __init__(self, *, watch_parent: bool = False) -> None:
+    def __init__(self, launchers: Sequence[int] = ()) -> None:
+        """`launchers` are this process's parent, its parent and so on. The end of one counts as a request."""
         self._signal: signal.Signals | None = None
-        self._parent = os.getppid() if watch_parent else None
+        self._launchers = launchers
+        self._interruptible = False
 
     def note(self, received: signal.Signals) -> None:
         if received == self._signal == signal.SIGINT:
             raise KeyboardInterrupt  # the second Ctrl-C does not wait for a save
         self._signal = received
+        if self._interruptible:
+            self._raise()
 
     def reason(self) -> str | None:
         if self._signal:
             return self._signal.name
-        return "the end of its launcher" if self._parent not in (None, os.getppid()) else None
+        child = os.getpid()
+        with suppress(psutil.Error):
+            for launcher in self._launchers:
+                if psutil.Process(child).ppid() != launcher:
+                    return "the end of its launcher"
+                child = launcher
+        return None
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For long work with nothing to save and no collective in it: a signal raises `Stopped` at once."""
+        self._interruptible = True
+        try:
+            if self.reason():
+                self._raise()
+            yield
+        finally:
+            self._interruptible = False
+
+    def _raise(self) -> None:
+        self._interruptible = False
+        raise stopped_idle(self.reason())
+
+
+def stopped_idle(reason: str | None) -> Stopped:
+    return Stopped(f"Stopped by {reason}, with nothing new to save. The same command goes on.")

@@ -1,12 +1,15 @@
 """The job spec, and its smaller sections."""
 
 import re
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from launcher.errors import suggest
 from launcher.spec.data import DataSpec
+from launcher.spec.launch import LaunchSpec
 from launcher.spec.methods import LoraSpec, MethodSpec
 from launcher.spec.section import (
     AbsolutePath,
@@ -38,6 +41,8 @@ class ModelSpec(Section):
     """Run the Python code that comes with the model."""
     chat_template: AbsolutePath | None = None
     """A Jinja file that replaces the tokenizer's chat template. It is exported with the result."""
+    template_date: date | None = None
+    """For a chat template that prints the date. By default, the day on which the run began."""
     new_tokens: Names = []
     """Special tokens to add. Their embeddings are trained and exported."""
 
@@ -141,20 +146,13 @@ class CheckpointSpec(Section):
 class EvaluateSpec(Section):
     every_steps: Count | None = None
     """Also score `data.eval` after every so many steps."""
+    best: str | None = Field(None, pattern=r"^([^/]+/)?(loss|perplexity)$")
+    """The result is the scored step with the lowest of this: `loss` on the first source, or `<source>/loss`."""
 
 
 class ExportSpec(Section):
     loralib_every_epoch: bool = False
     """Write `loralib/finetune_<epoch>.pt` after each epoch, counted from 0."""
-
-
-class LaunchSpec(Section):
-    nproc: Literal["auto"] | Count = "auto"
-    """Ranks to start. `auto` is one for each visible GPU, or one on a CPU."""
-    port: Annotated[Count, Field(lt=2**16)] | None = None
-    """The port on which ranks meet. By default, a free one."""
-    timeout_minutes: Positive = 30
-    """How long a rank waits for the others within a step."""
 
 
 class JobSpec(Section):
@@ -188,6 +186,9 @@ class JobSpec(Section):
     def lr(self) -> float:
         return self.optimizer.lr or self.method.default_lr
 
+    def with_precision(self, precision: str) -> Self:
+        return self.model_copy(update={"train": self.train.model_copy(update={"precision": precision})})
+
     def resolved(self) -> dict[str, Any]:
         """Every field as JSON, defaults included."""
         fields = self.model_dump(mode="json")
@@ -198,8 +199,11 @@ class JobSpec(Section):
     def _consistent(self) -> Self:
         if self.export.loralib_every_epoch and self.method.type != "lora":
             raise ValueError(f'export.loralib_every_epoch needs method.type "lora", not "{self.method.type}"')
-        if self.evaluate.every_steps and not self.data.eval:
-            raise ValueError("evaluate.every_steps is set, but data.eval names nothing to score")
+        if (self.evaluate.every_steps or self.evaluate.best) and not self.data.eval:
+            raise ValueError("evaluate.every_steps or evaluate.best is set, but data.eval names nothing to score")
+        watched, names = (self.evaluate.best or "").rpartition("/")[0], [source.label for source in self.data.eval]
+        if watched and watched not in names:
+            raise ValueError(f'evaluate.best: data.eval has no source "{watched}". {suggest(watched, names)}')
         self.output_dir = re.sub(r"\{(\w+)\.(\w+)\}", self._field_for_path, self.output_dir)
         return self
 

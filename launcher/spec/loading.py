@@ -35,22 +35,27 @@ def load_spec(spec: SpecLike, overrides: Sequence[str] = ()) -> JobSpec:
 
 
 def as_written(spec: JobSpec) -> dict[str, Any]:
-    """The spec as JSON, with the method's unset fields left out: `method.init_from` may supply those."""
-    method = spec.method.model_dump(mode="json", exclude_unset=True) | {"type": spec.method.type}
-    return spec.model_dump(mode="json") | {"method": method}
+    """The spec as JSON, without the fields that it leaves open: `method.init_from` and `zero.config` may fill them."""
+    fields = spec.model_dump(mode="json", exclude_unset=True)
+    return fields | {"method": spec.method.model_dump(mode="json", exclude_unset=True) | {"type": spec.method.type}}
 
 
-def check_files(spec: JobSpec) -> None:
-    """Refuse a spec that names a file that is not there."""
+def input_paths(spec: JobSpec) -> dict[str, str]:
+    """The files that a spec names, by field."""
     paths = {
         "model.chat_template": spec.model.chat_template,
         "method.init_from": getattr(spec.method, "init_from", None),
+        "launch.hostfile": spec.launch.hostfile,
         "zero.config": spec.zero.config,
         **{f"data.train.{index}": source.path for index, source in enumerate(spec.data.train)},
         **{f"data.eval.{index}": source.path for index, source in enumerate(spec.data.eval)},
     }
-    for field, path in paths.items():
-        if path and not Path(path).exists():
+    return {field: path for field, path in paths.items() if path}
+
+
+def check_files(spec: JobSpec) -> None:
+    for field, path in input_paths(spec).items():
+        if not Path(path).exists():
             raise InputError(f"{field}: {path} does not exist. Relative paths start at the working directory.")
 
 

@@ -35,10 +35,10 @@ AbsolutePath = Annotated[str, AfterValidator(absolute), BeforeValidator(lambda v
 Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)]
 
 
-def _choices(annotation: Any) -> list[Any]:
+def choices(annotation: Any) -> list[Any]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
-    return [choice for part in get_args(annotation) for choice in _choices(part)]
+    return [choice for part in get_args(annotation) for choice in choices(part)]
 
 
 class Section(BaseModel):
@@ -60,6 +60,6 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 hint = suggest(str(key), cls.model_fields)
                 raise PydanticCustomError("unknown_key", "unknown key. {hint}", {"key": str(key), "hint": hint})
-            choices = {str(choice): choice for choice in _choices(cls.model_fields[key].annotation)}
-            checked[key] = choices.get(item.strip().lower(), item) if isinstance(item, str) else item
+            spellings = {str(choice): choice for choice in choices(cls.model_fields[key].annotation)}
+            checked[key] = spellings.get(item.strip().lower(), item) if isinstance(item, str) else item
         return checked

@@ -1,4 +1,4 @@
-"""Reading the JSON and YAML settings files that people type."""
+"""Reading the settings files that people type."""
 
 import json
 from pathlib import Path
@@ -41,17 +41,21 @@ def _parse_yaml(text: str) -> Any:
         raise ValueError(" ".join(str(error).replace('in "<unicode string>",', "at").split())) from None
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_typed(path: Path) -> str:
     try:
         if path.stat().st_size > MOST_BYTES:
-            raise ValueError(f"it is larger than {MOST_BYTES} bytes, so it is no settings file")
-        text = path.read_text(encoding="utf-8-sig")
-        is_yaml = path.suffix.lower() in (".yaml", ".yml")
-        settings = _parse_yaml(text) if is_yaml else json.loads(text, object_pairs_hook=_without_repeats)
+            raise InputError(f"{path}: it is larger than {MOST_BYTES} bytes, so it is no settings file.")
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path}: the encoding is not UTF-8. Save the file as UTF-8.") from None
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    text, is_yaml = read_typed(path), path.suffix.lower() in (".yaml", ".yml")
+    try:
+        settings = _parse_yaml(text) if is_yaml else json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "

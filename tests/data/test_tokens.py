@@ -130,3 +130,14 @@ def test_the_plain_preview_marks_the_supervised_text(jobs, zerolora):
     shown = zerolora("preview", jobs.file(spec), "--limit", 2).stdout
     assert shown.count("<s>[red]a:[[ cat</s>]]") == 2
     assert "line 2" in shown
+
+
+def test_a_template_that_moves_the_system_text_still_writes_the_answer_its_own_way(preview):
+    template = (
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[Q] "
+        "{{ messages[0].content + ' ' if loop.last and messages[0].role == 'system' }}{{ m.content }}[/Q]"
+        "{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    row = {"system": "Be brief.", "instruction": "Go.", "output": "far"}
+    [example], tokenizer = preview([row], tiny.make_tokenizer(chat_template=template))
+    assert list(map(tokenizer.decode, example)) == ["[Q] Be brief. Go.[/Q]", " far</s>"]

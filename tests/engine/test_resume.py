@@ -206,3 +206,46 @@ def test_a_folder_that_another_job_is_using_is_refused(jobs, monkeypatch):
     with RunFolder(spec["output_dir"]).claimed(), pytest.raises(InputError, match="another job is using"):
         jobs.run(spec)
     assert not Path(spec["output_dir"], "spec.json").exists()
+
+
+def test_a_length_that_was_raised_by_mistake_can_be_taken_back(jobs):
+    spec = jobs.spec()
+    run = jobs.run(spec)
+    with faults.after_step(4, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
+        jobs.run(jobs.changed(spec, train={"epochs": 100}))
+    assert json.loads((jobs.run(spec) / "spec.json").read_text())["train"]["epochs"] == 1
+    assert len(oracle.metrics(jobs.run(jobs.changed(spec, train={"epochs": 2})))) == 6
+    assert saved_steps(run) == [3, 6]
+
+
+def test_restart_never_moves_the_jobs_own_input(jobs, zerolora):
+    run = jobs.run(spec := jobs.spec())
+    result = zerolora("train", jobs.file(spec), "--restart", "--set", f"method.init_from={run / 'adapter'}")
+    assert (result.returncode, (run / "adapter").exists()) == (2, True)
+    assert "method.init_from" in result.stderr
+
+
+@pytest.mark.parametrize(("stage", "ranks"), [(0, 1), (3, 2)])
+def test_the_best_checkpoint_survives_a_resume_and_is_the_result(jobs, stage, ranks):
+    # The held-out answers start as the trained ones do, and then part, so their loss falls and rises again.
+    rows, held_out = ([{"prompt": "a:", "completion": f" the cat {end}"}] for end in ("sat", "ran"))
+    spec = jobs.spec(
+        rows=rows,
+        stage=stage,
+        data={"eval": {"path": jobs.data(held_out), "name": "x"}},
+        optimizer={"lr": 1e-2},
+        train={"max_steps": 30},
+        evaluate={"every_steps": 2, "best": "loss"},
+        checkpoint={"keep": 1},
+    )
+    with pytest.raises(Stopped):
+        jobs.run(spec, ranks, fault="signalled_after_25")
+    run = jobs.run(spec, ranks)
+    loss, best = min((m["eval/x/loss"], m["step"]) for m in oracle.metrics(run) if "eval/x/loss" in m)
+    assert best < 25
+    assert saved_steps(run) == [best, 30]
+    report = json.loads((run / "run_report.json").read_text())
+    assert (report["result_step"], report["eval"]["x"]["loss"]) == (best, loss)
+    oracle.assert_same_result(
+        run, jobs.run(jobs.elsewhere(spec, train={"max_steps": best}, evaluate={"best": None}), ranks)
+    )

@@ -66,6 +66,12 @@ def test_generate_uses_the_form_that_was_trained(jobs, zerolora, tmp_path):
         assert [json.loads(line)["answer"] for line in lines] == [" mat", " far"]
 
 
+def test_a_typed_prompt_that_holds_the_templates_text_still_fills_it(jobs):
+    source = {"path": jobs.data([{"q": "a", "a": "b"}]), "template": {"prompt": "{q}:", "completion": "{a}"}}
+    tuned = load(jobs.run(jobs.spec(data={"train": source})))
+    assert tuned.log_prob("a: b", "c") == tuned.log_prob({"q": "a: b"}, "c")
+
+
 def test_a_base_that_moved_can_be_named_and_one_that_changed_is_refused(jobs, zerolora, tmp_path):
     run = jobs.run(jobs.spec(tiny.save_model(tmp_path / "base", "llama")))
     expected = zerolora("generate", run, "--prompt", "a", "--max-new-tokens", 4).stdout

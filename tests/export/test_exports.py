@@ -176,3 +176,39 @@ def test_an_export_that_reads_back_differently_fails_the_job(jobs, monkeypatch, 
     with pytest.raises(JobError, match="differs from the trained model"):
         jobs.run(jobs.spec())
     assert not list(tmp_path.glob("run-*/*adapter*")) + list(tmp_path.glob("run-*/run_report.json"))
+
+
+def test_an_untrained_token_inside_the_answers_is_learnt(jobs, tmp_path):
+    model = tiny.make_model("llama")
+    model.lm_head.weight.data[[2, 329, 330]] = model.lm_head.weight.data[2].clone()
+    model.save_pretrained(tiny.save_model(tmp_path / "base", "llama"))
+    rows = [{"prompt": "a:", "completion": " cat<|start|> sat"}]
+    run = jobs.run(jobs.spec(str(tmp_path / "base"), rows, optimizer={"lr": 2e-2}, train={"max_steps": 30}))
+    tuned = load(run)
+    logits = tuned.model(tuned.tokenizer("a: cat", return_tensors="pt").input_ids).logits[0, -1]
+    assert logits[2] > logits[329] + 2
+    assert tuned.generate("a:") == rows[0]["completion"]
+
+
+def test_gemma_stored_in_bf16_merges_into_fp32(jobs, zerolora, tmp_path):
+    base = tiny.save_model(tmp_path / "base", "gemma3", dtype=torch.bfloat16)
+    run = jobs.run(jobs.spec(base))
+    merged = exported(zerolora, run, "merged", "--precision", "fp32")
+    assert_same_logits(oracle.stock_model(merged), oracle.peft_model(base, run / "adapter"))
+
+
+def test_a_run_keeps_the_template_and_the_date_that_it_began_with(jobs, zerolora, tmp_path):
+    template = "{{ strftime_now('%d %b %Y') }}" + tiny.CHATML
+    (tmp_path / "chat.jinja").write_text(template)
+    spec = jobs.spec(rows=QUESTIONS, model={"chat_template": str(tmp_path / "chat.jinja")})
+    run = jobs.run(jobs.changed(spec, model={"template_date": "2001-02-03"}))
+    jobs.run(jobs.changed(spec, train={"epochs": 2}))
+    assert json.loads((run / "spec.json").read_text())["model"]["template_date"] == "2001-02-03"
+    (tmp_path / "chat.jinja").unlink()
+    to = exported(zerolora, run / "checkpoints" / "step-2", "peft")
+    assert AutoTokenizer.from_pretrained(to).chat_template == template
+    expected = oracle.metrics(run)[1]["train/loss"] * -1
+    tuned = load(run / "checkpoints" / "step-1")
+    answers = [len(tuned.tokenizer(row["output"]).input_ids) for row in QUESTIONS]  # BOS stands in for the end token
+    found = sum(tuned.log_prob(row["instruction"], row["output"]) for row in QUESTIONS) / sum(answers)
+    assert found == pytest.approx(expected, abs=1e-5)

@@ -171,7 +171,7 @@ def test_fp8_is_close_in_training_and_off_in_scoring(device):
 
 @pytest.mark.parametrize(("name", "matrices"), [("llama", "plain"), ("gemma3", "plain"), ("llama", "fp8")])
 def test_each_half_traces_as_one_graph_and_padding_to_a_bucket_changes_nothing(monkeypatch, name, matrices):
-    traced = [torch.compile(half, backend="aot_eager", fullgraph=True) for half in block.halves("off")]
+    traced = block.halves("on", backend="aot_eager", fullgraph=True)
     monkeypatch.setattr("launcher.methods.lora_fused.halves", lambda how: block.halves(how) if how == "off" else traced)
     monkeypatch.setattr(
         "launcher.ops.loss._kernel",
@@ -181,6 +181,8 @@ def test_each_half_traces_as_one_graph_and_padding_to_a_bucket_changes_nothing(m
     )
     network = ours(name, changes=ALIGNED | {"head_dim": 16})
     found = our_gradient(network, SEQUENCES, Kernels(True, matrices=matrices, compiling="graphs"))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        our_gradient(network, [*SEQUENCES, TokenSequence.of([], list(range(100, 300)))])
     monkeypatch.undo()
     assert_same(
         found, our_gradient(network, SEQUENCES, Kernels(True, matrices=matrices)), 1e-2 if matrices == "fp8" else 1e-4

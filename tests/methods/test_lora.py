@@ -122,7 +122,7 @@ def test_an_old_loralib_file_continues_on_thirds_as_loralib_computes_them(jobs, 
         {"use_rslora": True},
         {"target_modules": ["q_proj"], "layers_to_transform": [1]},
         {"target_modules": r".*\.(q|up)_proj", "modules_to_save": ["norm", "lm_head"]},
-        {"target_modules": ["v_proj", "lm_head"]},
+        {"target_modules": ["v_proj", "lm_head", "not_in_this_model"]},
     ],
     ids=["rslora", "layers", "saved modules", "head"],
 )

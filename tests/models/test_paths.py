@@ -106,9 +106,9 @@ def test_the_probe_notices_a_slight_leak_between_neighbours(dtype):
     assert "differs from the stock model" in reason
 
 
-def test_a_model_that_reads_its_padding_runs_one_sequence_at_a_time():
+def test_a_model_that_mixes_the_rows_of_a_batch_runs_one_sequence_at_a_time():
     model = tiny.make_model("llama")
-    model.model.layers[0].mlp.register_forward_hook(lambda _, __, x: x + x.mean(1, keepdim=True))
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, x: x + x.mean(0, keepdim=True) * (x.shape[1] < 20))
     assert probed(model)[0] == "single"
 
 
@@ -126,3 +126,28 @@ def test_positions_that_depend_on_the_longest_example_are_never_mixed(jobs, tmp_
     rows = tiny.make_rows(4)
     expected = oracle.mean_loss(oracle.stock_model(base), oracle.encode(base, rows))
     assert oracle.metrics(jobs.run(jobs.spec(base, rows)))[0]["train/loss"] == pytest.approx(expected.item(), abs=1e-5)
+
+
+def test_a_model_that_sees_later_tokens_is_refused():
+    with pytest.raises(InputError, match="sees later tokens"):
+        probed(tiny.make_model("llama", is_causal=False))
+
+
+def test_scores_too_large_for_half_precision_are_computed_in_fp32():
+    def distance(network):
+        batch = pack([TokenSequence.of([], list(range(40, 100)))])
+        exact = network.exact_logits(batch)
+        return (network(lambda network: network.logits(batch)) - exact).norm() / exact.norm()
+
+    model = tiny.make_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e30})
+    for layer in model.model.layers:  # as in Qwen2: a large bias where the positions barely turn
+        layer.self_attn.q_proj.bias.data[3::8] = 10
+        layer.self_attn.k_proj.bias.data[3::8] = 100
+        layer.self_attn.k_proj.weight.data[3::8] = 0
+    model.bfloat16().set_attn_implementation("sdpa")
+    network = Network(model, torch.bfloat16, CPU)
+    stock = distance(network)
+    example = Example((TokenSequence.of(list(range(5, 20)), [30, 31, 32]),), Origin("test", 1))
+    Probe(network, network, probe_batch(example, tiny.VOCABULARY)).choose_path("packed", Kernels())
+    assert network.path.kernels.wide_scores
+    assert distance(network) < 2 * stock

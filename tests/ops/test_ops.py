@@ -13,6 +13,7 @@ from launcher.ops.attention import AttentionOptions, flash_attention, tree_atten
 from launcher.ops.block import bucket
 from launcher.ops.loss import LogitTransform, cross_entropy_sum
 from launcher.ops.tree import indices
+from launcher.plan.kernels import Kernels
 from tests.support.trees import prefix_trees
 
 WINDOWS = st.sampled_from([None, 1, 2, 7, 130, 200])
@@ -99,10 +100,12 @@ def test_the_layout_for_flash_attention(sequences, window):
 @settings(max_examples=10)
 @given(prefix_trees(most_new=300), WINDOWS, st.booleans())
 def test_attention_on_a_gpu(sequences, window, flash):
-    batch, options = pack(sequences), AttentionOptions(0.25, window, flash=flash)
+    batch, options = pack(sequences), AttentionOptions(0.25, window)
     inputs = inputs_for(batch, torch.float16, "cuda")
     expected = dense_attention(*(x.double() for x in inputs), batch, options)
-    assert_same_with_gradients(tree_attention(*inputs, batch.tree, options), expected, inputs, 2e-2)
+    assert_same_with_gradients(
+        tree_attention(*inputs, batch.tree, options, Kernels(flash=flash)), expected, inputs, 2e-2
+    )
 
 
 @pytest.mark.parametrize("targets", [1, 17, 1100])

@@ -9,6 +9,7 @@ from launcher import InputError
 from launcher.plan.examples import EXAMPLE_DATA, EXAMPLE_HARDWARE, EXAMPLE_MODEL, example_configs
 from launcher.plan.planner import make_plan
 from launcher.plan.schedule import Schedule
+from launcher.plan.user_config import UserConfig
 from launcher.spec import load_spec
 from tests.support import oracle
 from tests.support.pool import ROOT
@@ -17,8 +18,9 @@ LEAST = {"model": {"name": "org/model"}, "data": {"train": "train.jsonl"}, "outp
 FULL = replace(EXAMPLE_MODEL, trainable_parameters=EXAMPLE_MODEL.total_parameters)
 
 
-def plan(*overrides, model=EXAMPLE_MODEL, **hardware):
-    return make_plan(load_spec(LEAST, overrides), model, EXAMPLE_DATA, replace(EXAMPLE_HARDWARE, **hardware))
+def plan(*overrides, model=EXAMPLE_MODEL, data=EXAMPLE_DATA, **hardware):
+    spec, hardware = load_spec(LEAST, overrides), replace(EXAMPLE_HARDWARE, **hardware)
+    return make_plan(UserConfig.read(spec.zero.config).translated(spec, hardware.ranks), model, data, hardware)
 
 
 def test_the_shipped_zero_configs_are_current():
@@ -32,7 +34,7 @@ def test_a_rendered_config_is_accepted_back(name):
 
 
 def test_the_layout_gets_leaner_as_memory_gets_shorter():
-    roomy, tight = plan().layout, plan(ranks=1, memory_bytes=24 << 30).layout
+    roomy, tight = plan().layout, plan(ranks=1, memory_bytes=26 << 30).layout
     assert (roomy.stage, roomy.offload, roomy.recompute_layers) == (0, "none", 0)
     assert (tight.stage, tight.offload) == (0, "none")
     assert 0 < tight.recompute_layers < EXAMPLE_MODEL.layers
@@ -101,9 +103,12 @@ def test_a_users_config_is_filled_from_the_spec(with_config):
 @pytest.mark.parametrize(
     ("config", "key"),
     [
-        ({"gradient_clipping": 5}, "gradient_clipping"),
+        ({"gradient_clipping": 5}, r"gradient_clipping gives 5, but train\.max_grad_norm is 1"),
         ({"train_batch_size": 99}, "train_batch_size"),
-        ({"gradient_accumulation_steps": 8}, "gradient_accumulation_steps"),
+        (
+            {"gradient_accumulation_steps": 8, "train_micro_batch_size_per_gpu": 2},
+            r"gradient_accumulation_steps.*128.*train\.batch_size is 16",
+        ),
         ({"bf16": {"enabled": True}}, "bf16.enabled"),
         ({"zero_optimization": {"stage": 3}}, "zero_optimization.stage"),
         ({"optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}, "optimizer.params.lr"),
@@ -114,7 +119,12 @@ def test_a_users_config_is_filled_from_the_spec(with_config):
 )
 def test_a_users_config_that_contradicts_the_spec_names_the_key(with_config, config, key):
     with pytest.raises(InputError, match=key):
-        with_config(config, "train.precision=fp32", "zero.stage=0")
+        with_config(
+            config,
+            'train={"precision": "fp32", "batch_size": 16, "max_grad_norm": 1}',
+            "optimizer.lr=0.1",
+            "zero.stage=0",
+        )
 
 
 def test_the_plan_command_counts_steps_and_tokens(jobs, zerolora):
@@ -125,3 +135,40 @@ def test_the_plan_command_counts_steps_and_tokens(jobs, zerolora):
     assert summary == json.loads((run / "plan.json").read_text())
     assert summary["steps"] == len(oracle.metrics(run))
     assert 2 * summary["tokens"] == sum(line["train/tokens"] for line in oracle.metrics(run))
+
+
+def test_a_users_optimizer_and_scheduler_are_translated_and_speed_keys_dropped_with_a_notice(jobs, tmp_path, zerolora):
+    config = {
+        "optimizer": {"type": "AdamW", "params": {"lr": 3e-3, "betas": [0.8, 0.9], "eps": "auto", "weight_decay": 0.1}},
+        "scheduler": {
+            "type": "WarmupDecayLR",
+            "params": {"warmup_num_steps": 2, "total_num_steps": 5, "warmup_min_lr": 0},
+        },
+        "zero_optimization": {"stage": 1, "overlap_comm": True, "reduce_bucket_size": 1e4},
+        "gradient_clipping": 0.5,
+    }
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    spec = jobs.spec() | {"optimizer": {}, "schedule": {}}
+    result = zerolora("train", jobs.file(spec), "--set", f"zero.config={tmp_path / 'ds.json'}")
+    assert "zero_optimization.overlap_comm" in result.stderr
+    stated = jobs.elsewhere(
+        spec,
+        optimizer={"lr": 3e-3, "betas": [0.8, 0.9], "weight_decay": 0.1},
+        schedule={"type": "linear", "warmup": 2},
+        train={"max_steps": 5, "max_grad_norm": 0.5},
+    )
+    oracle.assert_same_result(spec["output_dir"], jobs.run(stated), 1e-6)
+
+
+def test_the_plan_says_what_to_change():
+    assert "larger devices" in plan(memory_bytes=1 << 30).all_notes()[-1]
+    assert "Only 16 of the 64 ranks" in plan(ranks=64).all_notes()[0]
+    assert "few long examples" in plan(data=replace(EXAMPLE_DATA, longest=60_000)).all_notes()[0]
+    assert plan().all_notes() == []
+
+
+def test_planning_for_hardware_that_is_not_there(jobs, zerolora):
+    spec = jobs.file(jobs.spec(train={"precision": "auto"}))
+    summary = json.loads(zerolora("plan", spec, "--gpus", 16, "--gpu-memory", 40, "--json").stdout)
+    assert (summary["device"], summary["ranks"], summary["precision"]) == ("cuda", 16, "bf16")
+    assert summary["memory_per_rank"]["available_bytes"] == 40 << 30

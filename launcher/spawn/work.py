@@ -1,0 +1,64 @@
+"""What a spawner hands its ranks, and how they report a failure."""
+
+import json
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from launcher.errors import JobError, error_for
+from launcher.spec import JobSpec
+from launcher.spec.launch import LaunchSpec
+from launcher.spec.loading import as_written
+
+# In the environment, the spec reaches every machine without a file, and no shell ever reads it.
+SPEC_VARIABLE = "ZEROLORA_SPEC"
+FORWARDED: tuple[str, ...] = (
+    "NCCL_",
+    "TORCH_",
+    "PYTORCH_",
+    "GLOO_",
+    "HF_",
+    "HUGGING_FACE_",
+    "TRANSFORMERS_",
+    "DS_",
+    "OMP_",
+    "UCX_",
+)
+FORWARDED += ("FI_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_", "XDG_CACHE_HOME", "PYTHONPATH", "LD_LIBRARY_PATH")
+WORKER = [sys.executable, str(Path(__file__).parents[1] / "run.py")]
+
+
+@dataclass(frozen=True)
+class Work:
+    arguments: list[str]
+    variables: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def training(cls, spec: JobSpec, *, restart: bool = False) -> Self:
+        return cls(["--restart"] * restart, {SPEC_VARIABLE: json.dumps(as_written(spec))})
+
+    def for_other_machines(self, launch: LaunchSpec) -> dict[str, str]:
+        """Its variables and those of this shell that workers need. Some are secrets, so they go only down pipes."""
+        own = {
+            name: value for name, value in os.environ.items() if name.startswith(FORWARDED) or name in launch.forward
+        }
+        return own | self.variables
+
+
+@dataclass(frozen=True)
+class Failure:
+    exit_code: int
+    message: str
+    time: float
+    is_effect: bool = False
+    """The rank only lost its connection to one that had failed."""
+
+
+def first_cause(failures: list[Failure]) -> Failure:
+    return min(failures, key=lambda failure: (failure.is_effect, failure.time))
+
+
+def as_error(failure: Failure) -> JobError:
+    return error_for(failure.exit_code, failure.message)

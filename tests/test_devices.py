@@ -1,0 +1,31 @@
+"""Whole jobs on one device. `make test` runs them on the CPU, and `make gpu-check` on a GPU."""
+
+import pytest
+import torch
+
+from launcher import Stopped, load
+from tests.support import oracle, tiny
+
+DEVICES = [
+    pytest.param("cpu", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="a job takes the GPU")),
+    pytest.param("cuda", marks=pytest.mark.gpu),
+]
+LAYOUTS = [(0, "none"), (1, "none"), (2, "optimizer"), (3, "none"), (3, "all")]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("stage", "offload"), LAYOUTS)
+@pytest.mark.parametrize(
+    ("method", "precision"), [("lora", "fp32"), ("lora", "bf16"), ("lora", "fp16"), ("full", "bf16")]
+)
+def test_a_job_with_a_new_token_trains_resumes_and_loads(jobs, device, stage, offload, method, precision):
+    rows = [row | {"completion": row["completion"] + "<|new|>"} for row in tiny.make_rows(9)]
+    spec = jobs.spec(rows=rows, model={"new_tokens": "<|new|>"}, method={"type": method}, train={"max_steps": 5})
+    expected = [
+        (m["train/loss"], m["train/grad_norm"]) for m in oracle.metrics(jobs.run(jobs.elsewhere(spec, stage=0)))
+    ]
+    spec = jobs.changed(spec, zero={"stage": stage, "offload": offload}, train={"precision": precision})
+    with pytest.raises(Stopped):
+        jobs.run(spec, fault="signalled_after_3")
+    oracle.assert_curve(run := jobs.run(spec), expected, 1e-4 if precision == "fp32" else 0.3)  # norms are near 8
+    assert -200 < load(run).log_prob(**rows[0]) < 0
