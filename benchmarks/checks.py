@@ -2,20 +2,16 @@
 
 import argparse
 import json
-import os
 import re
 import shutil
 import subprocess
 import sys
-import time
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import peft
-import psutil
 import torch
 import torch.nn.functional as F
 import transformers
@@ -146,23 +142,20 @@ def memory(data: Path, scratch: Path) -> None:
 
 
 def sharding(data: Path, scratch: Path) -> None:
-    """Each of two ranks' own memory while it trains on a few tokens, less that of a job on a tiny model."""
-    files = {"train": write(scratch / "rows.jsonl", [{"input_ids": list(range(n, n + 8))} for n in range(8)])}
+    """Each of two ranks' resident memory between steps, less that of a job on a tiny model."""
+    files = {"train": write(scratch / "rows.jsonl", [{"input_ids": list(range(n, n + 8))} for n in range(4)])}
     train, used = {"batch_size": 2, "precision": "fp32", "fused": False}, []
     for name, stage in ((model_folder("tiny", scratch), 3), (MODEL, 0), (MODEL, 3)):
         spec = spec_for(scratch, files, model={"name": name}, method={"r": 1}, train=train, zero={"stage": stage})
-        command = [*ZEROLORA, "train", write(scratch / "spec.json", [spec]), "--nproc", "2"]
         # The allocator is told to give back what is freed, so that what is measured is what is held.
-        job, samples = psutil.Popen(command, env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}), []
-        while job.poll() is None:
-            metrics = Path(spec["output_dir"], "metrics.jsonl")
-            if metrics.exists() and metrics.stat().st_size:
-                with suppress(psutil.Error):
-                    samples.append([rank.memory_info().rss for rank in job.children()])
-            time.sleep(0.02)
-        used.append(torch.tensor([sample for sample in samples if len(sample) == 2]).median(0).values)
-    for stage, own in ((0, used[1] - used[0]), (3, used[2] - used[0])):
-        print(f"stage {stage}: {own[0] / 1e6:.0f} and {own[1] / 1e6:.0f} MB, for 538 MB of weights")
+        report = run(spec, ["env", "MALLOC_MMAP_THRESHOLD_=65536", *ZEROLORA, "train", "--nproc", "2"])
+        logs = (Path(spec["output_dir"], "logs", f"rank-{rank}.log").read_text() for rank in (0, 1))
+        used.append(torch.tensor([float(re.findall(r"resident_bytes (\S+)", log)[-1]) for log in logs]))
+        if name == MODEL:
+            held, resident = (
+                torch.as_tensor(x) // 10**6 for x in (report["parameter_bytes_by_rank"], used[-1] - used[0])
+            )
+            print(f"stage {stage}: parameters hold {held.tolist()} MB, and {resident.tolist()} MB more is resident")
 
 
 def order(data: Path, scratch: Path) -> None:

@@ -60,6 +60,9 @@ def train(spec: SpecLike, *, nproc: int | None = None, restart: bool = False) ->
 
 
 def run_rank(spec: JobSpec, place: Place, stop: StopRequest, *, restart: bool) -> None:
+    folder = RunFolder(spec.output_dir)
+    if place.rank == 0 and folder.is_run:  # now, as one that is put there during the slow start must count
+        folder.forget_stop()
     for variable, name in KERNEL_CACHES.items():  # torch settles these while it is imported
         os.environ.setdefault(variable, str(cache_folder(name)))
     collecting = gc.isenabled()

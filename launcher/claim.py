@@ -60,7 +60,6 @@ def _claim(folder: RunFolder, spec: JobSpec, plan: Plan, record: RunRecord, stac
         raise InputError(f"output_dir: one checkpoint needs {needed:,} bytes, and {folder.path} has {free:,} free.")
     record.write(folder, spec)
     write_json(folder.zero_config, plan.zero_config)
-    folder.stop_file.unlink(missing_ok=True)
     return True
 
 

@@ -8,6 +8,8 @@ class JobError(Exception):
     """The job failed for a cause that the message explains."""
 
     exit_code = 1
+    on_all_ranks = True
+    """False where the other ranks may know nothing of it."""
 
 
 class InputError(JobError):

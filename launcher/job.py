@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from datetime import timedelta
 from importlib.metadata import version
@@ -15,7 +15,7 @@ from torch import nn
 
 from launcher.claim import claim
 from launcher.data.batch import pack
-from launcher.engine.backend import read_whole, sharded_loading
+from launcher.engine.backend import deepspeed, read_whole, sharded_loading
 from launcher.engine.checkpoint import Checkpoint, newest_whole
 from launcher.engine.device import (
     describe_hardware,
@@ -49,7 +49,7 @@ from launcher.models.network import Network
 from launcher.models.precision import DTYPES
 from launcher.models.probe import Probe, excerpt, probe_batch
 from launcher.models.source import ModelSource
-from launcher.models.weights import count_parameters
+from launcher.models.weights import count_parameters, held_bytes
 from launcher.objectives import OBJECTIVES
 from launcher.plan.facts import Hardware
 from launcher.preflight import Inputs
@@ -80,7 +80,7 @@ def run_job(spec: JobSpec, place: Place, stop: StopRequest, *, restart: bool = F
             stack.enter_context(using_device(device, place, tf32=spec.train.tf32))
         if ranks.is_first:
             stack.enter_context(logging_to_terminal("info" if spec.log_level == "debug" else spec.log_level))
-        job = Job(spec if restart else with_earlier_choices(spec), place, device, ranks, stop)
+        job = Job(spec, place, device, ranks, stop, resuming=not restart and ranks.on_first(lambda: folder.holds_work))
         if claim(folder, job.spec, job.plan, job.record, ranks, stack, restart=restart):
             with ranks.together():
                 stack.enter_context(logging_to_file(folder.logs, ranks.rank, spec.log_level))
@@ -88,7 +88,9 @@ def run_job(spec: JobSpec, place: Place, stop: StopRequest, *, restart: bool = F
 
 
 class Job:
-    def __init__(self, spec: JobSpec, place: Place, device: torch.device, ranks: Ranks, stop: StopRequest) -> None:
+    def __init__(
+        self, spec: JobSpec, place: Place, device: torch.device, ranks: Ranks, stop: StopRequest, *, resuming: bool
+    ) -> None:
         """Checks and plans, without a change to the run folder."""
         self.started = time.monotonic()
         self.place, self.device, self.ranks, self.stop = place, device, ranks, stop
@@ -98,7 +100,7 @@ class Job:
         hardware = Hardware(**min(ranks.gather(asdict(own)), key=lambda facts: facts["memory_bytes"]))
         ranks.on_first(self.folder.check_usable)
         with ranks.together(), stop.interruptible():
-            self.inputs = inputs = Inputs.of(spec, ranks.count)
+            self.inputs = inputs = Inputs.of(with_earlier_choices(spec)) if resuming else Inputs.of(spec, ranks.count)
             self.plan = plan = inputs.plan(hardware)
             model_digest = inputs.source.digest if ranks.is_first else None
             inputs.source.download()
@@ -125,12 +127,17 @@ class Job:
                 if state := checkpoint.part(part.name):
                     part.restore(state)
         network, spec, progress = self._network(), self.spec, self.progress
+        deepspeed()  # a cold import from a network file system must not look like a hang
         filler, budget = pack([excerpt(self.inputs.train[0])]), self.plan.layout.micro_batch_tokens
-        engine = Engine(network, spec.optimizer, self.plan.zero_config, self.ranks, self.guard, filler, budget)
-        try:
+        with (
+            self.stopping.watching(),
+            closing(
+                Engine(network, spec.optimizer, self.plan.zero_config, self.ranks, self.guard, filler, budget)
+            ) as engine,
+        ):
             self._settle_plan(engine)
             if checkpoint:
-                engine.restore(checkpoint, self.objective)
+                engine.restore(checkpoint, self.objective, self.stopping.check)
             setup_seconds = time.monotonic() - self.started
             steps = self.inputs.steps.prepared(progress.step + 1, progress.schedule.steps, engine.cutter)
             run_loop(engine, self.objective, steps, hooks, progress, spec.train.seed)
@@ -142,9 +149,7 @@ class Job:
             if progress.best_step not in (None, progress.step):
                 if not (best := self._checkpoint(f"step-{progress.best_step}")):
                     raise JobError(f"The best checkpoint, step-{progress.best_step}, is gone. Unset evaluate.best.")
-                engine.restore(best, self.objective)
-        finally:
-            engine.close()
+                engine.restore(best, self.objective, self.stopping.check)
         self._finish(network, setup_seconds)
 
     def _hooks_and_parts(self) -> tuple[list[Hook], list[Stateful]]:
@@ -166,10 +171,16 @@ class Job:
 
     def _load(self, source: ModelSource) -> nn.Module:
         dtype = self.method.base_dtype(DTYPES[self.plan.precision])
-        # Sharded loading is a chain of collectives, which one rank cannot leave by itself.
-        stoppable = nullcontext() if self.plan.layout.stage == 3 else self.stop.interruptible()
-        with self.ranks.together(), stoppable, sharded_loading(self.plan.zero_config, dtype):
-            model = source.load(dtype)
+        if self.plan.layout.stage < 3:
+            with self.ranks.together(), self.stop.interruptible():
+                model = source.load(dtype)
+        else:  # a chain of collectives: a rank can neither stop in it by itself, nor tell the others why it failed
+            try:
+                with sharded_loading(self.plan.zero_config, dtype):
+                    model = source.load(dtype)
+            except JobError as error:
+                error.on_all_ranks = False
+                raise
         self.stopping.check()
         return model
 
@@ -201,6 +212,7 @@ class Job:
             plan = replace(plan, layout=fit_layout(engine, self.objective, plan, train.longest(), share))
             engine.micro_batch_tokens = plan.layout.micro_batch_tokens
         self.plan = replace(plan, kernels=network.path.kernels)
+        self.stopping.check()
         self.ranks.on_first(lambda: write_json(self.folder.plan, self.plan.summary()))
         log.info("%s", self.plan.headline())
 
@@ -221,6 +233,7 @@ class Job:
             "setup_seconds": setup_seconds,
             "train_seconds": progress.step_seconds,
             "ranks": self.ranks.count,
+            "parameter_bytes_by_rank": self.ranks.gather(held_bytes(network)),
             "path": network.path.name,
             "versions": {"zerolora": VERSION} | {library: version(library) for library in LIBRARIES},
         }

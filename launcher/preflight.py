@@ -109,9 +109,9 @@ class Inputs:
         model = model_facts(family, longest, fusable=method.fused_path(family) is not None)
         return make_plan(self.spec, model, self.steps.facts(), hardware)
 
-    def prepare(self) -> None:
+    def prepare(self, ranks: int) -> None:
         """Fill the caches, so that the job needs no network."""
-        self.plan(Hardware("cuda", 1, 1 << 40, "bf16", has_fp8=True))  # with no limit that hardware could set
+        self.plan(Hardware("cuda", ranks, 1 << 40, "bf16", has_fp8=True))  # with no limit that hardware could set
         self.source.download()
 
     def _cached(self, source: Source) -> CachedSource:

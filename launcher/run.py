@@ -54,7 +54,9 @@ def work(arguments: argparse.Namespace, stop: StopRequest) -> tuple[Failure | No
             joined = True
             run_rank(spec, place, stop, restart=arguments.restart)
     except JobError as error:
-        return Failure(error.exit_code, str(error), time.time()), bool(place.rank if joined else place.local_rank)
+        return Failure(error.exit_code, str(error), time.time()), error.on_all_ranks and bool(
+            place.rank if joined else place.local_rank
+        )
     except KeyboardInterrupt:
         return Failure(130, "Interrupted without saving.", time.time()), bool(place.rank)
     except Exception as error:

@@ -1,5 +1,6 @@
 """The `zerolora` command. Each command imports what it needs when it runs, so that the light ones answer at once."""
 
+import io
 import sys
 
 import typer
@@ -32,6 +33,8 @@ app.command("eval")(results.evaluate)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack what the data holds
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except JobError as error:

@@ -9,6 +9,7 @@ import typer
 from launcher.cli.options import AsJson, Nproc, Overrides, SpecFile
 from launcher.plan.facts import Hardware
 from launcher.plan.user_config import UserConfig
+from launcher.reports.run_folder import RunFolder
 from launcher.spawn.environment import Place, local_rank_count
 from launcher.spawn.hostfile import read_hostfile
 from launcher.spec import JobSpec, load_spec
@@ -35,13 +36,18 @@ def schema() -> None:
 def plan(
     spec: SpecFile,
     nproc: Nproc = None,
-    gpus: Annotated[int | None, typer.Option(min=1, help="Plan for this many GPUs, present or not.")] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(min=1, help="Plan for this many GPUs, present or not. By default, those of launch.slurm."),
+    ] = None,
     gpu_memory: Annotated[float | None, typer.Option(min=1, help="GiB on each of them. By default 80.")] = None,
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
     """Show the steps, the layout, the memory per rank and the ZeRO config, without loading weights."""
     job = load_spec(spec, overrides or ())
+    if "slurm" in job.launch.model_fields_set and job.launch.slurm.gpus_per_node and not nproc:
+        gpus = gpus or job.launch.slurm_ranks
     slots = [*read_hostfile(job.launch.hostfile).values()] if job.launch.hostfile and not (nproc or gpus) else []
     slots = slots or [gpus or nproc or local_rank_count(job.launch.nproc)]
 
@@ -78,15 +84,15 @@ def prepare(spec: SpecFile, overrides: Overrides = None) -> None:
     print("The model and the data are cached.")
 
 
-def prepared(job: JobSpec) -> JobSpec:
+def prepared(job: JobSpec, ranks: int | None = None) -> JobSpec:
     """Fill the caches, and return the spec with the commit of the model that is in them."""
     from launcher.preflight import Inputs
     from launcher.reports.logs import logging_to_terminal
     from launcher.reports.record import with_earlier_choices
 
     with logging_to_terminal():
-        inputs = Inputs.of(with_earlier_choices(job))
-        inputs.prepare()
+        inputs = Inputs.of(with_earlier_choices(job), None if RunFolder(job.output_dir).holds_work else ranks)
+        inputs.prepare(ranks or 1)
     return job.model_copy(update={"model": inputs.spec.model})
 
 

@@ -23,8 +23,10 @@ def slurm(
     if not submitting:
         print(render_script(job), end="")
         return
-    RunFolder(job.output_dir).check_usable()
-    number = submit(render_script(prepared(job), offline=True))
+    (folder := RunFolder(job.output_dir)).check_usable()
+    script = render_script(prepared(job, job.launch.slurm_ranks), offline=True)
+    folder.forget_stop()
+    number = submit(script)
     print(f"Submitted job {number}. Its output goes to zerolora-{number}.out.")
 
 

@@ -50,7 +50,7 @@ def generate(
     for group in [prompts] if prompts else ([line.rstrip("\r\n")] for line in sys.stdin if line.strip()):
         for asked, answer in zip(group, tuned.generate_many(group, max_new_tokens), strict=True):
             line = {"prompt": getattr(asked, "cells", asked), "answer": answer}
-            print(json.dumps(line, ensure_ascii=False) if as_json or input_ else answer, flush=True)
+            print(json.dumps(line) if as_json or input_ else answer, flush=True)
 
 
 def export(

@@ -12,6 +12,7 @@ from launcher.data.rows import Number, Row, RowError
 from launcher.errors import InputError
 from launcher.files import file_digest
 from launcher.spec.data import Source
+from launcher.spec.settings import JSON_RULES
 
 Reader = Callable[[TextIO, str], Iterator[Row]]
 MOST_LINE_CHARACTERS = 1 << 26
@@ -34,7 +35,9 @@ def _decode(text: str, path: str, first_line: int) -> Any:
         return _JSON.decode(text)
     except json.JSONDecodeError as error:
         origin = Origin(path, first_line + error.lineno - 1, "line")
-        raise RowError(origin, f"not valid JSON at column {error.colno} ({error.msg}). Mend or remove it.") from None
+        raise RowError(
+            origin, f"not valid JSON at column {error.colno} ({error.msg}). {JSON_RULES}, nor text around it."
+        ) from None
     except RecursionError:
         raise RowError(Origin(path, first_line, "line"), "the values are nested too deeply.") from None
 

@@ -30,10 +30,7 @@ def deepspeed() -> Any:
 
 @contextmanager
 def sharded_loading(config: dict[str, Any], dtype: torch.dtype | None) -> Iterator[None]:
-    """Under ZeRO-3, make `from_pretrained` give each rank only its part of each weight."""
-    if config["zero_optimization"]["stage"] < 3:
-        yield
-        return
+    """Make `from_pretrained` give each rank only its part of each weight."""
     from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
     deepspeed()

@@ -7,7 +7,7 @@ import platform
 import resource
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -30,6 +30,18 @@ def device_for(place: Place) -> torch.device:
     return torch.device("cuda", place.local_rank)
 
 
+def _host_memory() -> int:
+    """The machine's, or less where a container or SLURM confines the job through its control group."""
+    limits = [int(psutil.virtual_memory().total)]
+    with suppress(OSError):
+        for _, kind, name in (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()):
+            root, file = ("memory", "memory.limit_in_bytes") if kind == "memory" else ("", "memory.max")
+            for group in (Path(name), *Path(name).parents) if kind in ("", "memory") else ():
+                with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+                    limits.append(int(Path(f"/sys/fs/cgroup/{root}{group}", file).read_text()))
+    return min(limits)
+
+
 def _address_limit() -> list[int]:
     return [limit for limit in resource.getrlimit(resource.RLIMIT_AS)[:1] if limit != resource.RLIM_INFINITY]
 
@@ -41,7 +53,7 @@ def survives_out_of_memory(device: torch.device) -> bool:
 
 def save_buffer_bytes(device: torch.device, local_ranks: int) -> int:
     """Host memory for a checkpoint's copies. Beside a GPU it is idle; on a CPU, training needs it."""
-    return int(psutil.virtual_memory().available // (4 * local_ranks)) if device.type == "cuda" else 0
+    return min(psutil.virtual_memory().available, _host_memory()) // (4 * local_ranks) if device.type == "cuda" else 0
 
 
 def describe_hardware(device: torch.device, ranks: int, local_ranks: int) -> Hardware:
@@ -50,10 +62,7 @@ def describe_hardware(device: torch.device, ranks: int, local_ranks: int) -> Har
         ampere, ada = ((properties.major, properties.minor) >= generation for generation in ((8, 0), (8, 9)))
         precision: Precision = "bf16" if ampere else "fp16"
         return Hardware("cuda", ranks, properties.total_memory, precision, has_flash=ampere, has_fp8=ada)
-    limit = Path("/sys/fs/cgroup/memory.max")
-    limits = [int(text) for text in (limit.read_text().split() if limit.exists() else ()) if text.isdigit()]
-    memory = min([psutil.virtual_memory().total, *limits])
-    memory = min([memory // local_ranks, *_address_limit()])
+    memory = min([_host_memory() // local_ranks, *_address_limit()])
     # Without these instructions bf16 is emulated, and many times slower than fp32.
     has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return Hardware(

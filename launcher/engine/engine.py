@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -110,11 +110,12 @@ class Engine:
     def optimizer_state(self) -> OptimizerState:
         return OptimizerState(self._engine, self._optimizer, self.ranks)
 
-    def restore(self, checkpoint: Checkpoint, objective: Objective) -> None:
+    def restore(self, checkpoint: Checkpoint, objective: Objective, check_stop: Callable[[], None]) -> None:
         checkpoint.check_parameters(list(self.parameters))
         self._prime(objective)
         state = self.optimizer_state()
         for name, parameter in self.parameters.items():
+            check_stop()
             state.write(parameter, checkpoint.parameter(name))
 
     def _prime(self, objective: Objective) -> None:
@@ -122,6 +123,8 @@ class Engine:
         for loss in self.filler_losses(objective, 1):
             self._backward(loss, 0.0)
         self._step(lr=0.0)
+        for state in self._optimizer.state.values():  # a checkpoint from before the first update holds no count
+            state["step"].zero_()
 
     def close(self) -> None:
         """Free the gradients and the optimizer's state."""

@@ -4,6 +4,7 @@ import logging
 import time
 from datetime import timedelta
 
+import psutil
 from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn
 from rich.progress import Progress as Bar
 
@@ -30,7 +31,8 @@ class LogMetrics(Hook):
     def after_step(self, progress: Progress, engine: Engine) -> None:
         shown = ("train/loss", "train/samples_seen", "perf/rank_samples_per_second", "perf/world_samples_per_second")
         values = ", ".join(f"{name} {progress.metrics[name]:.6g}" for name in shown)
-        log.info("Step %d: %s", progress.step, values, extra=FILE_ONLY)
+        resident = psutil.Process().memory_info().rss
+        log.info("Step %d: %s, resident_bytes %d", progress.step, values, resident, extra=FILE_ONLY)
         if progress.metrics["train/skipped"]:
             log.warning("Step %d was skipped: its gradient is not finite.", progress.step)
         if engine.ranks.is_first:

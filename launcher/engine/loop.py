@@ -30,6 +30,8 @@ class Progress(Stateful):
     """The line of the step that has just been taken. Hooks may add to it."""
     best_step: int | None = None
     """Set by a hook if the result is not to be the last step. That step is saved, and its checkpoint is kept."""
+    kept_steps: list[int] = field(default_factory=list)
+    """Further steps whose checkpoints are never removed."""
     stop_reason: str | None = None
     """Set by a hook, on every rank alike, to end the loop once the other hooks have seen this step."""
 

@@ -61,11 +61,12 @@ class OptimizerState:
             else:
                 # The setters for whole tensors fail on the last rank unless the size divides evenly.
                 size = parameter.ds_tensor.numel()
-                padded = F.pad(value.flatten(), (0, size * self._ranks.count - value.numel()))
-                self._set("local", parameter, key, padded.view(-1, size)[self._ranks.rank])
+                own = value.flatten()[self._ranks.rank * size :][:size]  # the file is mapped, so only this is read
+                self._set("local", parameter, key, F.pad(own, (0, size - len(own))))
         if self._stage > 0:  # the copy that the forward pass reads
             with deepspeed().zero.GatheredParameters([parameter], modifier_rank=0):
-                parameter.data.copy_(tensors[WEIGHT])
+                if self._stage < 3 or self._ranks.is_first:
+                    parameter.data.copy_(tensors[WEIGHT])
 
     def _set(self, extent: str, parameter: Tensor, key: str, value: Tensor) -> None:
         if key == WEIGHT:

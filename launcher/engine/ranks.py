@@ -3,8 +3,9 @@
 import atexit
 import json
 import os
+import resource
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
@@ -95,6 +96,8 @@ class Ranks:
 @contextmanager
 def joined(place: Place, timeout: timedelta) -> Iterator[Ranks]:
     """Join the other ranks. The connection stays open for later jobs in this process, as DeepSpeed holds on to it."""
+    with suppress(ValueError):  # gloo takes a socket for each peer in each group, and the usual limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     variables = place.variables()
     if place.ranks > place.local_ranks and (interface := interface_towards(place.address)):
         variables["GLOO_SOCKET_IFNAME"] = interface  # gloo would offer whatever this machine's name resolves to

@@ -89,7 +89,9 @@ class SaveCheckpoints(Hook):
             name = f"rank-{self._ranks.rank}-{len(files)}.safetensors"
             files[name] = self._thread.submit(_write_file, draft_of(target) / name, tensors)
         manifest = {"format": FORMAT, "step": step, "parts": {part: state.values for part, state in states.items()}}
-        self._commit = self._thread.submit(self._finish, target, manifest, files, progress.best_step)
+        self._commit = self._thread.submit(
+            self._finish, target, manifest, files, [progress.best_step, *progress.kept_steps]
+        )
         self._last_save = time.monotonic()
         log.info("Paused %.3f s to save step %d.", self._last_save - started, step, extra=FILE_ONLY)
 
@@ -105,7 +107,7 @@ class SaveCheckpoints(Hook):
             yield from extras.items()
 
     def _finish(
-        self, target: Path, manifest: dict[str, Any], files: dict[str, Future[dict[str, Any]]], best_step: int | None
+        self, target: Path, manifest: dict[str, Any], files: dict[str, Future[dict[str, Any]]], kept: list[int | None]
     ) -> None:
         def commit() -> None:
             write_json(draft_of(target) / MANIFEST, manifest | {"files": entries})
@@ -115,7 +117,7 @@ class SaveCheckpoints(Hook):
                     remove(damaged)
             if self._spec.keep != "all":
                 for old in self._folder.checkpoint_folders()[self._spec.keep :]:
-                    if checkpoint_step(old) != best_step:
+                    if checkpoint_step(old) not in kept:
                         remove(old.rename(draft_of(old)))  # renamed first, so that no half of one is ever seen
 
         try:

@@ -1,11 +1,12 @@
 """Stopping on request, and ending a job that hangs."""
 
 import faulthandler
-import logging
 import os
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 from launcher.engine.engine import Engine
@@ -15,8 +16,6 @@ from launcher.errors import JobError
 from launcher.reports.logs import console, log_file
 from launcher.reports.run_folder import RunFolder
 from launcher.spawn.signals import StopRequest, stopped_idle
-
-log = logging.getLogger(__name__)
 
 
 class Watchdog:
@@ -55,7 +54,6 @@ class Stopping(Hook):
     def __init__(self, request: StopRequest, folder: RunFolder, ranks: Ranks, timeout_seconds: float) -> None:
         self._request, self._folder, self._ranks, self._timeout = request, folder, ranks, timeout_seconds
         self._watchdog: Watchdog | None = None
-        self._file: TextIO | None = None
 
     def reason(self) -> str | None:
         """Why some rank has been asked to stop. Every rank must make the call, which also shows that it is alive."""
@@ -72,17 +70,23 @@ class Stopping(Hook):
         if reason := self.reason():
             raise stopped_idle(reason)
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """End the job if the calls of `reason` cease. A lone rank waits for no one, and may be under a debugger."""
+        if self._ranks.count == 1:
+            yield
+            return
+        with log_file(self._folder.logs, self._ranks.rank).open("a") as file:
+            self._watchdog = watchdog = Watchdog(self._timeout, self._ranks.rank, file)
+            watchdog.feed()
+            try:
+                yield
+            finally:
+                watchdog.rest()
+                self._watchdog = None
+
     def before_training(self, progress: Progress, engine: Engine) -> None:
-        if self._ranks.count > 1:  # a lone rank waits for no one, and may be under a debugger
-            self._file = log_file(self._folder.logs, self._ranks.rank).open("a")
-            self._watchdog = Watchdog(self._timeout, self._ranks.rank, self._file)
         self.after_step(progress, engine)
 
     def after_step(self, progress: Progress, engine: Engine) -> None:
         progress.stop_reason = self.reason()
-
-    def close(self) -> None:
-        if self._watchdog and self._file:
-            self._watchdog.rest()
-            self._file.close()
-        self._watchdog = None

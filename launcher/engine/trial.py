@@ -57,11 +57,13 @@ def _fits(engine: Engine, objective: Objective, plan: Plan, layout: Layout, batc
     # The optimizer's moments come into being in the first step, and a step's second pass meets the first's gradients.
     reserved = plan.memory.optimizer_bytes * (3 if engine.stage == 0 else 2) // 3
     try:
-        if engine.stage == 3:
-            # A pass is a chain of collectives, which a rank cannot leave half way. So only its memory is asked for.
+        # At stage 3 a pass is a chain of collectives, which a rank cannot leave half way, and at stage 2 only the
+        # engine drops a whole model's gradients as they arrive. Then only the pass's memory is asked for.
+        runs = engine.stage < (2 if plan.model.trains_base else 3)
+        if not runs:
             reserved += plan.memory_of(layout, sum(map(len, batch.sequences))).activations_bytes
         ballast = torch.empty(reserved, dtype=torch.uint8, device=network.device)
-        for loss in objective.losses(network.forward, batch) if engine.stage < 3 else ():
+        for loss in objective.losses(network.forward, batch) if runs else ():
             kept = torch.autograd.grad(loss.total, list(engine.parameters.values()), allow_unused=True)
             del kept
         del ballast

@@ -32,6 +32,7 @@ class Evaluate(Hook):
         # Scores that were measured on other examples, or by another metric, cannot be compared with new ones.
         self._measure = [self._metric, sets[self._watched].digest] if spec.best else None
         self._best: dict[str, Any] | None = None
+        self._earlier_best: list[int] = []
         self._interrupted = False
         self.before: Scores = {}
         self._latest: Scores = {}
@@ -42,6 +43,7 @@ class Evaluate(Hook):
 
     def before_training(self, progress: Progress, engine: Engine) -> None:
         progress.best_step = self._best["step"] if self._best else None
+        progress.kept_steps = self._earlier_best
         if progress.step == 0 or progress.finished or self._interrupted:
             self._evaluate(progress, engine)
 
@@ -72,8 +74,13 @@ class Evaluate(Hook):
             progress.best_step = progress.step
 
     def state(self) -> State:
-        return State({"before": self.before, "best": self._best, "interrupted": self._interrupted})
+        values = {"best": self._best, "earlier_best": self._earlier_best, "interrupted": self._interrupted}
+        return State({"before": self.before, **values})
 
     def restore(self, state: State) -> None:
-        self.before, best, self._interrupted = (state.values[key] for key in ("before", "best", "interrupted"))
-        self._best = best if best and best["measure"] == self._measure else None
+        self.before, self._interrupted = state.values["before"], state.values["interrupted"]
+        self._best, self._earlier_best = state.values["best"], state.values["earlier_best"]
+        if self._best and self._best["measure"] != self._measure:
+            self._earlier_best.append(step := self._best["step"])
+            self._best = None
+            log.warning("The evaluation has changed, so step %d is no longer the best. Its checkpoint is kept.", step)

@@ -20,6 +20,12 @@ def count_parameters(model: nn.Module, *, trainable_only: bool = False) -> int:
     return sum(whole_shape(p).numel() for p in model.parameters() if p.requires_grad or not trainable_only)
 
 
+def held_bytes(model: nn.Module) -> int:
+    """The memory behind this rank's parameters and its shards of them."""
+    tensors = (tensor for p in model.parameters() for tensor in (p, getattr(p, "ds_tensor", p)))
+    return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
+
+
 def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from itertools import product
 from typing import Any, get_args
 
 from launcher.errors import InputError
@@ -161,7 +162,7 @@ def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardw
     ]:
         reasons[name] = FROM_SPEC if setting != "auto" else reason if fitted else "the leanest, as nothing fits"
     config = user.merged_into(render_zero_config(spec, layout, model, hardware))
-    notes = [f"zero.config: {key} only affects speed or logging, and is left out." for key in user.dropped]
+    notes = [f"zero.config: these do not apply here, and are left out: {', '.join(user.dropped)}."] * bool(user.dropped)
     if hardware.ranks > spec.train.batch_size:
         notes.append(
             f"Only {spec.train.batch_size} of the {hardware.ranks} ranks get an example in each step. Raise "
@@ -229,7 +230,9 @@ def _layouts(spec: JobSpec, zero: ZeroSpec, model: ModelFacts, data: DataFacts, 
         case count:
             counts = [min(count, model.layers)]
     for offload in get_args(Offload):
-        for recomputed in counts:
-            for stage in (stage for stage, its_offload in shardings if its_offload == offload):
-                for tokens in sizes:
-                    yield Layout(stage, offload, tokens, recomputed)
+        stages = [stage for stage, its_offload in shardings if its_offload == offload]
+        for recomputed, stage, tokens in product(counts, [stage for stage in stages if stage < 3], sizes):
+            yield Layout(stage, offload, tokens, recomputed)
+        # Each pass at stage 3 gathers the whole model twice, so few passes matter more than recomputing does.
+        for tokens, recomputed in product(sizes, counts) if 3 in stages else ():
+            yield Layout(3, offload, tokens, recomputed)

@@ -74,6 +74,8 @@ def with_earlier_choices(spec: JobSpec) -> JobSpec:
     earlier = load_spec(folder.spec)
     if spec.train.precision == "auto":
         spec = spec.with_precision(earlier.train.precision)
+    if spec.zero.config and "batch_size" not in spec.train.model_fields_set:  # the file's may depend on the ranks
+        spec = spec.model_copy(update={"train": spec.train.model_copy(update={"batch_size": earlier.train.batch_size})})
     kept = {name: getattr(spec.model, name) or getattr(earlier.model, name) for name in ("revision", "template_date")}
     return (
         spec.model_copy(update={"model": spec.model.model_copy(update=kept)})

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,12 @@ class RunFolder:
                         ) from None
                     time.sleep(0.1)
             yield
+
+    def forget_stop(self) -> None:
+        """Remove the stop file of an earlier start, unless a job is still on its way to seeing it."""
+        if self.stop_file.exists():
+            with suppress(InputError), self.claimed():
+                self.stop_file.unlink(missing_ok=True)
 
     def move_aside(self) -> Path:
         """Move an earlier run into a new folder beside this one. The lock stays, so no other job can slip in."""

@@ -31,33 +31,37 @@ def _saved_step(folder: RunFolder) -> int:
     return max(map(checkpoint_step, folder.checkpoint_folders()), default=0)
 
 
-def _run_ranks(spec: JobSpec, command: list[str]) -> int:
-    """The ranks' exit code. If they are still busy when the warning's time is nearly up, that of a stop."""
+def _run_ranks(spec: JobSpec, command: list[str]) -> tuple[int, bool]:
+    """The ranks' exit code, and whether the time limit was near. Ranks still busy at the limit count as stopped."""
     address = spec.launch.address or os.environ.get("MASTER_ADDR")
     address = address or _shown("NodeAddr", "node", os.environ["SLURMD_NODENAME"]) or own_address()
     meeting = {"MASTER_ADDR": address, "MASTER_PORT": str(free_port(spec.launch.port))}
     srun = subprocess.Popen(command, env=os.environ | meeting | Work.training(spec).variables, stdin=subprocess.DEVNULL)
     deadlines = [float("inf")]
+    received = []
 
-    def pass_on(_: signal.Signals) -> None:
+    def pass_on(number: signal.Signals) -> None:
+        received.append(number)
         deadlines.append(time.monotonic() + 0.9 * warning_seconds(spec))
         srun.send_signal(signal.SIGUSR1)  # after SIGTERM, it would kill the ranks
 
     with handling_stop_signals(pass_on):
         while srun.poll() is None and time.monotonic() < min(deadlines):
             time.sleep(0.1)
-    return Stopped.exit_code if srun.returncode is None else srun.returncode
+    return Stopped.exit_code if srun.returncode is None else srun.returncode, signal.SIGUSR1 in received
 
 
 def main(script: str, *command: str) -> int:
     spec, job = load_spec(json.load(sys.stdin)), os.environ["SLURM_JOB_ID"]
     folder = RunFolder(spec.output_dir)
     saved_before = _saved_step(folder)
-    exit_code = _run_ranks(spec, list(command))
+    if folder.stop_file.exists():  # put there while the job was waiting for its turn
+        raise Stopped(f"Stopped by {folder.stop_file}. Remove it, and submit the job again.")
+    exit_code, out_of_time = _run_ranks(spec, list(command))
     # A job that is no longer running was cancelled, or has been requeued by SLURM itself.
     if exit_code != Stopped.exit_code or folder.stop_file.exists() or _shown("JobState", "job", job) != "RUNNING":
         return exit_code
-    if _saved_step(folder) <= saved_before:
+    if out_of_time and _saved_step(folder) <= saved_before:
         raise JobError("The job saved no new step, so it is not started again. Raise launch.slurm.time.")
     print(f"Saved step {_saved_step(folder)}. The job continues in its next start.", flush=True)
     if not spec.launch.slurm.requeue or subprocess.run(["scontrol", "requeue", job], check=False).returncode:

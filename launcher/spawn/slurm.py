@@ -31,11 +31,11 @@ def _quoted(value: object) -> str:
 
 
 def render_script(spec: JobSpec, *, offline: bool = False) -> str:
-    slurm, nproc = spec.launch.slurm, spec.launch.nproc
+    slurm = spec.launch.slurm
     options = {
         "job-name": slurm.name or Path(spec.output_dir).name,
         "nodes": slurm.nodes,
-        "ntasks-per-node": slurm.gpus_per_node or (1 if nproc == "auto" else nproc),
+        "ntasks-per-node": spec.launch.slurm_ranks // slurm.nodes,
         "gres": slurm.gpus_per_node and f"gpu:{slurm.gpus_per_node}",
         "cpus-per-task": slurm.cpus_per_task,
         "time": slurm.time,

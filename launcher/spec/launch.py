@@ -9,7 +9,7 @@ from launcher.spec.section import AbsolutePath, Count, Names, Natural, Positive,
 
 OneLine = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
 # The script sets these itself, and a second value would break the launch or the warning before the time limit.
-_OUR_DIRECTIVES = r"--(nodes|ntasks(-per-node)?|time|signal|(no-)?requeue|open-mode|wrap)(=| |$)|-[Nnt]"
+_OUR_DIRECTIVES = r"--(nodes|ntasks.*?|time|signal|(no-)?requeue|open-mode|wrap|gpus-per-task|gpu-bind)(=| |$)|-[Nnt]"
 
 
 def time_limit_seconds(limit: str) -> int:
@@ -61,7 +61,7 @@ class SlurmSpec(Section):
             if not re.fullmatch(r"-[^\x00-\x1f]+", option):
                 raise ValueError(f"{option!r} is not an sbatch option on one line, such as --qos=high")
             if re.match(_OUR_DIRECTIVES, option):
-                raise ValueError(f"{option} comes from the other fields of launch.slurm. Set it there")
+                raise ValueError(f"{option} would clash with what the other fields of launch.slurm set. Use those")
         return options
 
     @model_validator(mode="after")
@@ -91,3 +91,7 @@ class LaunchSpec(Section):
     @property
     def spawner(self) -> str:
         return self.launcher if self.hostfile or self.launcher == "mpi" else "local"
+
+    @property
+    def slurm_ranks(self) -> int:
+        return self.slurm.nodes * (self.slurm.gpus_per_node or (1 if self.nproc == "auto" else self.nproc))

@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.errors import InputError
 
+JSON_RULES = "JSON has no single quotes, comments or trailing commas"
 MOST_BYTES = 1 << 20
 MOST_VALUES = 100_000  # YAML aliases can multiply a small file without bound
 
@@ -59,7 +60,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
-            "JSON takes double quotes, and neither comments nor trailing commas; a .yaml file takes those."
+            f"{JSON_RULES}. A .yaml file may have them."
         ) from None
     except RecursionError:
         raise InputError(f"{path}: the values are nested too deeply.") from None

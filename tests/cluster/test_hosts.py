@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from launcher import InputError, JobError
-from tests.cluster.conftest import ADDRESSES
 from tests.support import faults, oracle
 from tests.support.processes import are_gone, assert_saved_its_last_step, steps_logged, wait_for
+from tests.support.sites import ADDRESSES
 
 WORKER = ["launcher/run.py", "--spec"]
 

@@ -249,3 +249,16 @@ def test_the_best_checkpoint_survives_a_resume_and_is_the_result(jobs, stage, ra
     oracle.assert_same_result(
         run, jobs.run(jobs.elsewhere(spec, train={"max_steps": best}, evaluate={"best": None}), ranks)
     )
+    assert saved_steps(jobs.run(jobs.changed(spec, train={"max_steps": 31}, evaluate={"best": None}), ranks)) == [
+        best,
+        31,
+    ]
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_checkpoint_from_before_the_first_update_resumes(jobs, stage):
+    spec = jobs.spec(stage=stage, train={"packing": "padded"})
+    unbroken = jobs.run(jobs.elsewhere(spec), fault="overflow_in_step_1")
+    with faults.signalled_after(1), pytest.raises(Stopped):
+        jobs.run(spec, fault="overflow_in_step_1")
+    oracle.assert_same_result(jobs.run(spec), unbroken, 1e-7)

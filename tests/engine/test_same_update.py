@@ -156,3 +156,8 @@ def test_base_dropout_is_off_unless_asked_for(jobs, model_folder):
     assert oracle.metrics(jobs.run(spec))[0]["train/loss"] == pytest.approx(expected.item(), abs=1e-5)
     dropped = jobs.run(jobs.elsewhere(spec, model={"dropout": True}))
     assert 1e-3 < abs(oracle.metrics(dropped)[0]["train/loss"] - expected.item()) < 0.5
+
+
+def test_under_zero_3_each_of_two_ranks_holds_half_of_the_weights(jobs):
+    report = json.loads((jobs.run(jobs.spec(stage=3), 2) / "run_report.json").read_text())
+    assert report["parameter_bytes_by_rank"] == pytest.approx([2 * report["total_parameters"]] * 2, rel=0.02)

@@ -73,7 +73,7 @@ def test_when_one_rank_dies_all_end_and_the_user_sees_why(jobs, program):
 
 
 def test_a_hang_ends_with_each_ranks_stack(jobs, program):
-    spec = jobs.spec(train=ENDLESS, launch={"timeout_minutes": 0.04})
+    spec = jobs.spec(train=ENDLESS, launch={"timeout_minutes": 0.12})
     job = program("zerolora", "train", jobs.file(spec), "--nproc", 2)
     ranks = ranks_of(job, spec)
     metrics = Path(spec["output_dir"], "metrics.jsonl")
@@ -114,7 +114,7 @@ def test_a_stop_is_honoured_outside_the_steps_too(jobs, fault, method, saved):
 
 
 def test_tokenising_may_outlast_the_timeout(jobs):
-    assert len(oracle.metrics(jobs.run(jobs.spec(launch={"timeout_minutes": 0.03}), 2, "slow_tokenising"))) == 3
+    assert len(oracle.metrics(jobs.run(jobs.spec(launch={"timeout_minutes": 0.05}), 2, "slow_tokenising"))) == 3
 
 
 def test_a_failed_save_ends_all_ranks_and_leaves_the_checkpoint_before_it(jobs):

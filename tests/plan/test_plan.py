@@ -41,6 +41,8 @@ def test_the_layout_gets_leaner_as_memory_gets_shorter():
     assert plan(memory_bytes=16 << 30).layout.stage == 3
     assert plan(model=FULL).layout.stage in (2, 3)
     assert plan(model=FULL, ranks=1).layout.offload == "optimizer"
+    sharded = plan("zero.stage=3", "train.batch_size=128", memory_bytes=30 << 30).layout
+    assert (sharded.micro_batch_tokens, sharded.recompute_layers > 0) == (16384, True)
     assert not plan(memory_bytes=1 << 30).fits
 
 
@@ -153,6 +155,7 @@ def test_a_users_optimizer_and_scheduler_are_translated_and_speed_keys_dropped_w
     assert "zero_optimization.overlap_comm" in result.stderr
     stated = jobs.elsewhere(
         spec,
+        stage=1,
         optimizer={"lr": 3e-3, "betas": [0.8, 0.9], "weight_decay": 0.1},
         schedule={"type": "linear", "warmup": 2},
         train={"max_steps": 5, "max_grad_norm": 0.5},
@@ -172,3 +175,11 @@ def test_planning_for_hardware_that_is_not_there(jobs, zerolora):
     summary = json.loads(zerolora("plan", spec, "--gpus", 16, "--gpu-memory", 40, "--json").stdout)
     assert (summary["device"], summary["ranks"], summary["precision"]) == ("cuda", 16, "bf16")
     assert summary["memory_per_rank"]["available_bytes"] == 40 << 30
+
+
+def test_a_batch_size_from_a_users_config_survives_a_resume_on_other_ranks(jobs, tmp_path):
+    (tmp_path / "ds.json").write_text('{"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 2}')
+    spec = jobs.spec(zero={"config": str(tmp_path / "ds.json")}) | {"train": {}}
+    jobs.run(spec, 2)
+    run = jobs.run(jobs.changed(spec, train={"epochs": 2}))
+    assert [line["train/samples_seen"] for line in oracle.metrics(run)] == [4, 8, 9, 13, 17, 18]

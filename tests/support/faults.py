@@ -38,10 +38,18 @@ def signalled_after_3(_):
     return signalled_after(3)
 
 
-@contextmanager
+def overflow_in_step_1(_):
+    return _overflow_in_step(1)
+
+
 def overflow_in_step_2(_):
+    return _overflow_in_step(2)
+
+
+@contextmanager
+def _overflow_in_step(number):
     """One rank's gradient is infinite in one step."""
-    active = []
+    active = [True] * (number == 1)
 
     def spoil(module, inputs, output):
         if active and is_last_rank() and type(module).__name__ == "LoraLinear" and output.requires_grad:
@@ -49,8 +57,8 @@ def overflow_in_step_2(_):
 
     with (
         torch.nn.modules.module.register_module_forward_hook(spoil),
-        after_step(1, lambda: active.append(True)),
-        after_step(2, active.clear),
+        after_step(number - 1, lambda: active.append(True)),
+        after_step(number, active.clear),
     ):
         yield
 
@@ -109,7 +117,7 @@ def signalled_while_exporting(_):
 
 
 def slow_tokenising(spec):
-    return _on_audit_event(lambda path: path == spec["data"]["train"] and is_last_rank(), lambda: time.sleep(3))
+    return _on_audit_event(lambda path: path == spec["data"]["train"] and is_last_rank(), lambda: time.sleep(4))
 
 
 @contextmanager
