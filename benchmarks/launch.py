@@ -34,7 +34,7 @@ def main(scratch: Path) -> None:
     worker = [Path("launcher/run.py").absolute(), "--spec"]
     with two_hosts() as hosts, slurm_cluster() as cluster:
         hostfile, slurm = hosts.folder / "hostfile", json.dumps({"nodes": 2, "gpus_per_node": 0})
-        launchers = {
+        launchers: dict[str, tuple[Any, list[Any]]] = {
             "--dev, one rank": (hosts, ["zerolora", "train", "--dev"]),
             "--nproc 2": (hosts, ["zerolora", "train", "--nproc", 2]),
             "--hostfile over ssh": (hosts, ["zerolora", "train", "--hostfile", hostfile]),

@@ -22,7 +22,7 @@ from launcher.models.precision import DTYPES
 from launcher.models.probe import Probe, probe_batch
 from launcher.objectives import OBJECTIVES
 from launcher.plan.kernels import choose_kernels, why_not_fused
-from launcher.plan.planner import FAST_PASS_TOKENS
+from launcher.plan.layouts import FAST_PASS_TOKENS
 from launcher.preflight import Inputs
 from launcher.reports.run_folder import RunFolder
 from launcher.spawn.environment import Place

@@ -6,7 +6,8 @@ from typing import Any
 
 from launcher.files import write_json
 from launcher.plan.facts import DataFacts, Hardware, ModelFacts
-from launcher.plan.planner import SHARDINGS, make_plan
+from launcher.plan.layouts import SHARDINGS
+from launcher.plan.planner import make_plan
 from launcher.spec import load_spec
 
 EXAMPLE_MODEL = ModelFacts(

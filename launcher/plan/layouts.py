@@ -1,0 +1,119 @@
+"""Searching for the fastest layout that fits into memory."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import get_args
+
+from launcher.errors import InputError
+from launcher.plan.facts import DataFacts, Hardware, ModelFacts
+from launcher.plan.kernels import Kernels, choose_kernels, why_not_fused
+from launcher.plan.memory import Layout, Memory, MemoryModel
+from launcher.plan.schedule import Schedule
+from launcher.spec import JobSpec
+from launcher.spec.job import Offload, Stage, ZeroSpec
+
+USABLE_MEMORY = 0.9
+# A CPU is fastest while a pass stays in its caches, and a GPU once the products hide the kernel launches.
+FAST_PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
+SMALLEST_PASS_TOKENS = {"cpu": 256, "cuda": 2048}
+PIECED_PASS_TOKENS = 8192  # memory then depends on the pieces, not on the pass
+SHARDINGS: list[tuple[Stage, Offload]] = [
+    (0, "none"),
+    (1, "none"),
+    (2, "none"),
+    (3, "none"),
+    (2, "optimizer"),
+    (1, "optimizer"),
+    (3, "optimizer"),
+    (3, "all"),
+]
+
+
+@dataclass(frozen=True)
+class Choice:
+    layout: Layout
+    kernels: Kernels
+    memory: Memory
+    fits: bool
+
+
+def choose_layout(spec: JobSpec, job: MemoryModel, schedule: Schedule) -> Choice:
+    """The first that fits, or else the leanest."""
+    choice = None
+    for choice in _choices(spec, job, schedule):
+        if choice.fits:
+            break
+    if choice is None:
+        cause = why_not_fused(spec, job.model, job.packing, stage=3)
+        raise InputError(f'train.precision: "fp8" needs the fused block, but {cause}.')
+    return choice
+
+
+def _choices(spec: JobSpec, job: MemoryModel, schedule: Schedule) -> Iterator[Choice]:
+    model, data, hardware = job.model, job.data, job.hardware
+    step_tokens = math.ceil(spec.train.batch_size / hardware.ranks) * data.longest
+    run_tokens = data.tokens * (1 - data.shared) * schedule.steps / schedule.steps_per_epoch / hardware.ranks
+    for layout in _layouts(spec, model, data, hardware):
+        fused = not why_not_fused(spec, model, job.packing, layout.stage)
+        if job.precision == "fp8" and not fused:
+            continue
+        best = choose_kernels(
+            spec, model, hardware, job.precision, fused=fused, steps=schedule.steps, tokens=run_tokens
+        )
+        best = replace(best, recompute_layers=layout.recompute_layers)
+        tokens = max(layout.micro_batch_tokens, data.longest)
+        if best.piece_tokens:
+            tokens = max(best.piece_tokens, data.longest) + round(data.shared * best.piece_tokens)
+            if spec.train.micro_batch_tokens == "auto":
+                layout = replace(layout, micro_batch_tokens=PIECED_PASS_TOKENS)
+        for kernels in [best, replace(best, matrices="plain")] if best.matrices == "blocked" else [best]:
+            memory = job.estimate(layout, kernels, min(tokens, step_tokens))
+            yield Choice(layout, kernels, memory, memory.total_bytes <= USABLE_MEMORY * hardware.memory_bytes)
+
+
+def _shardings(zero: ZeroSpec, model: ModelFacts, hardware: Hardware) -> list[tuple[Stage, Offload]]:
+    allowed = [(s, o) for s, o in SHARDINGS if zero.stage in ("auto", s) and zero.offload in ("auto", o)]
+    if hardware.device == "cpu" and zero.offload == "auto":
+        allowed = [(stage, offload) for stage, offload in allowed if offload == "none"]
+    if hardware.ranks == 1 and zero.stage == "auto":  # there is no one to share with
+        allowed = [(stage, offload) for stage, offload in allowed if stage == 0 or offload != "none"] or allowed
+    if model.skips_modules and hardware.ranks > 1:
+        allowed = [(stage, offload) for stage, offload in allowed if stage < 2]
+        if not allowed:
+            raise InputError(
+                "zero.stage: this model runs each expert only when it gets a token, so ranks would wait for each "
+                "other forever at stages 2 and 3. Use stage 0 or 1."
+            )
+    return allowed
+
+
+def _pass_sizes(spec: JobSpec, data: DataFacts, hardware: Hardware) -> list[int]:
+    """Token budgets to try, fastest first."""
+    if spec.train.micro_batch_tokens != "auto":
+        return [spec.train.micro_batch_tokens]
+    # Each pass computes a common prefix again, so long ones call for fewer passes.
+    sizes = [FAST_PASS_TOKENS[hardware.device] * (4 if data.shared > 0.3 else 1)]
+    while sizes[-1] > SMALLEST_PASS_TOKENS[hardware.device]:
+        sizes.append(sizes[-1] // 2)
+    return sizes
+
+
+def _layouts(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardware) -> Iterator[Layout]:
+    """Every layout that the spec allows, fastest first. Offloading costs more time than recomputing does."""
+    shardings, sizes = _shardings(spec.zero, model, hardware), _pass_sizes(spec, data, hardware)
+    match spec.train.recompute_layers:
+        case "auto":
+            counts = list(range(model.layers + 1))
+        case "all":
+            counts = [model.layers]
+        case count:
+            counts = [min(count, model.layers)]
+    for offload in get_args(Offload):
+        stages = [stage for stage, its_offload in shardings if its_offload == offload]
+        for recomputed, stage, tokens in product(counts, [stage for stage in stages if stage < 3], sizes):
+            yield Layout(stage, offload, tokens, recomputed)
+        # Each pass at stage 3 gathers the whole model twice, so few passes matter more than recomputing does.
+        for tokens, recomputed in product(sizes, counts) if 3 in stages else ():
+            yield Layout(3, offload, tokens, recomputed)
