@@ -27,7 +27,8 @@ def untrained_ids(family: Family, read_ids: list[int], predicted_ids: list[int],
 
     lengths = norms(read(embedding.weight))
     padding = getattr(embedding, "padding_idx", None)  # zero by design
-    found = {id_ for id_ in read_ids if id_ != padding and lengths[id_] < EMPTY_NORM * lengths.median()}
+    empty = EMPTY_NORM * lengths.median()
+    found = {id_ for id_ in read_ids if id_ != padding and lengths[id_] < empty}
     head = read(family.head.weight)
     lengths = norms(head)
     predicted = head[predicted_ids].float()

@@ -48,6 +48,12 @@ class Family:
     def head(self) -> Any:
         return self.model.get_output_embeddings() or getattr(self.model, "lm_head", None)
 
+    @property
+    def head_size(self) -> int:
+        """Of one attention head."""
+        config = self.config
+        return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
     def name_of(self, wanted: nn.Module) -> str:
         return next(name for name, module in self.model.named_modules() if module is wanted)
 
@@ -74,8 +80,7 @@ class Family:
 
     def qkv_rows(self, layout: QkvLayout, outputs: int) -> list[Tensor]:
         """The output rows of a fused layer that are Q, K and V."""
-        heads = self.config.num_attention_heads
-        size = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
+        heads, size = self.config.num_attention_heads, self.head_size
         groups, rest = divmod(outputs // size - heads, 2)
         rows = torch.arange(outputs, device="cpu")
         if layout == "thirds" and outputs % 3 == 0:

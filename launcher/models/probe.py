@@ -130,8 +130,7 @@ class Probe:
         )
 
     def _try_flash(self) -> str | None:
-        config, network = self.network.family.config, self.network
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        network, size = self.network, self.network.family.head_size
         outer, *inputs = (
             torch.randn(
                 len(self.batch.tokens), heads, size, dtype=network.dtype, device=network.device

@@ -119,12 +119,13 @@ def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardw
             "train.batch_size, or use fewer ranks."
         )
     usual = 2 * data.tokens // data.examples
-    without = choose_layout(spec, replace(job, data=replace(data, longest=usual)), schedule)
-    if data.longest > 2 * usual and (without.fits, without.layout) != (choice.fits, layout):
-        notes.append(
-            f"A few long examples, of up to {data.longest:,} tokens, force a slower layout. To leave them out, set "
-            f'data.max_length to {usual} and data.overflow to "drop".'
-        )
+    if data.longest > 2 * usual:
+        without = choose_layout(spec, replace(job, data=replace(data, longest=usual)), schedule)
+        if (without.fits, without.layout) != (choice.fits, layout):
+            notes.append(
+                f"A few long examples, of up to {data.longest:,} tokens, force a slower layout. To leave them out, set "
+                f'data.max_length to {usual} and data.overflow to "drop".'
+            )
     return Plan(
         hardware,
         model,
