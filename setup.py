@@ -12,7 +12,7 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=["launcher", "launcher.*"]),
     # launcher/recipes is a link to recipes/, so that they exist once and still ship.
-    package_data={"launcher": ["py.typed", "recipes/*.json", "recipes/data/*"]},
+    package_data={"launcher": ["py.typed", "data/*.jinja", "recipes/*.json", "recipes/data/*"]},
     install_requires=[
         "torch>=2.11",
         "deepspeed==0.20.4",  # checkpoints reach into its optimizers by private names
@@ -29,7 +29,10 @@ setup(
         "psutil",
         "pyarrow",
         "pyyaml",
+        "regex",
         "rich",
+        "rouge-score",
+        "sacrebleu",
         "safetensors",
         "typer",
         "xxhash",

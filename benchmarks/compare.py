@@ -38,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, help="the data folder; without it, random ids of the same lengths")
     parser.add_argument("--unseen", action="store_true", help="use other rows than those that speed was tuned on")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name, a folder, 1.5B or 8B")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, "natural-instructions"], default=WORKLOADS)
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", nargs="*", choices=list(DEFAULT_SETTINGS), default=["unsloth", "trl"])

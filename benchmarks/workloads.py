@@ -8,6 +8,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import transformers
+
+from launcher.data.cache import cached_source
+from launcher.data.limits import Limits
+from launcher.data.prompter import Prompter
+from launcher.spec.data import Source
+
 Row = dict[str, list[int]]
 Texts = Iterator[tuple[str, str]]
 
@@ -61,10 +68,22 @@ def _long_instruction(data: Path, unseen: bool) -> Texts:
             yield f"{GUIDE}Headline: {title}\nStory: {text}\nSection:", f" {SECTIONS[label]}"
 
 
+def _natural_instructions(data: Path, unseen: bool) -> Texts:
+    """Shuffled, with each task's definition and two of its examples."""
+    options = {"num_pos_examples": 2}
+    source = Source(path=str(data / "superni"), split="test" if unseen else "train", natural_instructions=options)
+    prompter = Prompter(transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M"))
+    examples = cached_source(source, prompter, Limits(len(prompter.tokenizer), None, "error"))
+    for index in random.Random(0).sample(range(len(examples)), len(examples)):
+        ids, start = (sequence := examples[index].sequences[0]).ids.tolist(), sequence.answer_start
+        yield prompter.decode(ids[:start], after=[]), prompter.decode(ids[start:-1], after=ids[:start])
+
+
 _TEXTS: dict[str, Callable[[Path, bool], Texts]] = {
     "instructions": _instructions,
     "few-shot": _few_shot,
     "long-instruction": _long_instruction,
+    "natural-instructions": _natural_instructions,
 }
 WORKLOADS = ("instructions", "documents", "few-shot", "long-instruction")
 # Measured on the real rows with SmolLM2's tokenizer: the common prefix, then the mean and the standard deviation of
@@ -73,6 +92,7 @@ _SHAPES = {
     "instructions": (0, (23, 19), (152, 136)),
     "few-shot": (576, (64, 20), (133, 60)),
     "long-instruction": (400, (66, 25), (3, 1)),
+    "natural-instructions": (0, (260, 120), (12, 10)),
 }
 
 

@@ -1,10 +1,11 @@
-"""`train`, for scripts, notebooks and the command line."""
+"""Training and scoring, for scripts, notebooks and the command line."""
 
 import errno
 import gc
 import json
 import os
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from launcher.errors import InputError, JobError
@@ -13,8 +14,9 @@ from launcher.reports.run_folder import RunFolder
 from launcher.spawn import spawn
 from launcher.spawn.environment import Place, launched_place, local_rank_count
 from launcher.spawn.signals import StopRequest, handling_stop_signals
-from launcher.spawn.work import Work
+from launcher.spawn.work import Scoring, Work
 from launcher.spec import JobSpec, load_spec
+from launcher.spec.launch import LaunchSpec
 from launcher.spec.loading import SpecLike, check_files
 
 KERNEL_CACHES = {
@@ -57,6 +59,18 @@ def train(spec: SpecLike, *, nproc: int | None = None, restart: bool = False) ->
         with handling_stop_signals(stop.note):  # before the slow imports, during which a signal would kill the rank
             run_rank(job, place or Place(), stop, restart=restart)
     return Run(Path(job.output_dir))
+
+
+def evaluate(request: Scoring, nproc: int | None = None) -> dict[str, dict[str, float]]:
+    """On one rank for each GPU, or on `nproc`."""
+    launch = LaunchSpec.model_validate({"nproc": nproc or "auto"})
+    if (place := launched_place()) is None and local_rank_count(launch.nproc) > 1:
+        with TemporaryDirectory(prefix="zerolora-") as scratch:
+            spawn(launch, Work.scoring(request, file := Path(scratch, "scores.json")))
+            return dict(read_json(file))
+    from launcher.scoring import score
+
+    return score(request, place or Place())
 
 
 def run_rank(spec: JobSpec, place: Place, stop: StopRequest, *, restart: bool) -> None:

@@ -42,10 +42,11 @@ def _claim(folder: RunFolder, spec: JobSpec, plan: Plan, record: RunRecord, stac
         log.info("The earlier run is now in %s.", folder.move_aside())
     if folder.holds_work:
         record.check_continues(folder, spec)
-        if (report := folder.finished_report()) and report["steps"] == record.steps:
+        report = folder.finished_report()
+        if report and report["steps"] + report.get("steps_left_out", 0) == record.steps:
             if RunRecord.read(folder) != record:  # it was made longer, and that has been taken back
                 record.write(folder, spec)
-                rewind_metrics(folder.metrics, record.steps, {})
+                rewind_metrics(folder.metrics, report["steps"], {})
             log.info("%s is finished already. To go on, raise train.epochs or train.max_steps.", folder.path)
             return False
         if not folder.checkpoint_folders():

@@ -1,5 +1,6 @@
 """Writes that appear whole or not at all, and checksums."""
 
+import glob
 import json
 import os
 import shutil
@@ -15,6 +16,11 @@ def cache_folder(name: str) -> Path:
     """One of our caches. They all live under HF_HOME, which is what clusters point at shared storage."""
     default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "huggingface"
     return Path(os.environ.get("HF_HOME", default)).expanduser() / "zerolora" / name
+
+
+def matching_paths(pattern: str) -> list[Path]:
+    """What a glob matches. Only `*` and `?` are wild, as brackets are common in names."""
+    return sorted(map(Path, glob.iglob(pattern.replace("[", "[[]"), recursive=True)))  # noqa: PTH207
 
 
 def file_digest(path: Path) -> str:

@@ -34,6 +34,7 @@ from launcher.engine.saving import CatchUp, SaveCheckpoints
 from launcher.engine.stopping import Stopping
 from launcher.engine.trial import fit_layout
 from launcher.errors import InputError, JobError, Stopped
+from launcher.evaluation.evaluator import Evaluator, Scores
 from launcher.evaluation.hook import Evaluate
 from launcher.export.description import Description
 from launcher.export.formats import RESULTS
@@ -112,14 +113,22 @@ class Job:
         self.method, self.objective = make_method(spec.method), OBJECTIVES[spec.objective.type]()
         self.progress, self.guard = Progress(plan.schedule), OverflowGuard(fp16=plan.precision == "fp16")
         self.stopping = Stopping(stop, self.folder, ranks, 60 * spec.launch.timeout_minutes)
-        self.evaluate = Evaluate(inputs.eval, spec.evaluate, self.objective, self.stopping.check)
-        form, digest = inputs.formats[0].form, self.record.model_digest
-        description = Description(spec.model, digest, spec.method, plan.precision, form, inputs.stop_ids)
+        corpus = inputs.corpus
+        stop_ids = corpus.stop_ids(corpus.train)
+        evaluator = Evaluator(
+            spec.evaluate, self.objective, inputs.prompter, lambda own: corpus.stop_ids(own) + stop_ids
+        )
+        self.evaluate = Evaluate(corpus.eval, evaluator, self.folder.predictions, self.stopping.check)
+        if any(format_.chat for format_ in corpus.formats):  # a base model's is exported once it has been trained
+            inputs.source.tokenizer.chat_template = inputs.prompter.template.source
+        form, digest = corpus.formats[0].form, self.record.model_digest
+        description = Description(spec.model, digest, spec.method, plan.precision, form, stop_ids)
         self.blueprint = Blueprint(description, inputs.source.tokenizer.chat_template)
 
     def run(self) -> None:
         for note in self.plan.all_notes():
             log.warning("%s", note)
+        self.ranks.on_first(lambda: self.inputs.corpus.write_dropped(self.folder.dropped_rows))
         hooks, parts = self._hooks_and_parts()
         if checkpoint := self._checkpoint():
             log.info("Resuming from %s.", checkpoint.folder)
@@ -150,7 +159,8 @@ class Job:
                 if not (best := self._checkpoint(f"step-{progress.best_step}")):
                     raise JobError(f"The best checkpoint, step-{progress.best_step}, is gone. Unset evaluate.best.")
                 engine.restore(best, self.objective, self.stopping.check)
-        self._finish(network, setup_seconds)
+            tested = self.evaluate.score(self.inputs.corpus.test, engine, "test")
+        self._finish(network, setup_seconds, tested)
 
     def _hooks_and_parts(self) -> tuple[list[Hook], list[Stateful]]:
         hooks = [self.evaluate, LogMetrics(self.folder)]
@@ -216,16 +226,18 @@ class Job:
         self.ranks.on_first(lambda: write_json(self.folder.plan, self.plan.summary()))
         log.info("%s", self.plan.headline())
 
-    def _finish(self, network: Network, setup_seconds: float) -> None:
+    def _finish(self, network: Network, setup_seconds: float, tested: Scores) -> None:
         progress, description = self.progress, self.blueprint.description
         report: dict[str, Any] = {
             "steps": progress.step,
+            "steps_left_out": progress.schedule.steps - progress.step,
             "result_step": progress.best_step or progress.step,
             "skipped_steps": self.guard.skipped,
             "trainable_parameters": count_parameters(network, trainable_only=True),
             "total_parameters": count_parameters(network),
             "eval": self.evaluate.of_result,
             "eval_before": self.evaluate.before,
+            "test": tested,
             "samples_seen": progress.samples_seen,
             "tokens_seen": progress.tokens_seen,
             "tokens_per_second": progress.tokens_seen / progress.step_seconds,

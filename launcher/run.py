@@ -16,9 +16,10 @@ if not __package__:
 
 from launcher.api import run_rank
 from launcher.errors import JobError
+from launcher.files import write_json
 from launcher.spawn.environment import Place, launched_place, launcher_ids
 from launcher.spawn.signals import StopRequest, handling_stop_signals
-from launcher.spawn.work import SPEC_VARIABLE, Failure
+from launcher.spawn.work import SPEC_VARIABLE, Failure, Scoring
 from launcher.spec import load_spec
 
 HEAD_START_SECONDS = 1
@@ -33,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--restart", action="store_true", help="move an earlier run aside and start afresh")
     parser.add_argument("--all-reduce", action="store_true", help="only check that the ranks reach each other")
     parser.add_argument("--error-file", type=Path, help=argparse.SUPPRESS)  # where our spawners look for the cause
+    parser.add_argument("--scores-file", type=Path, help=argparse.SUPPRESS)  # score, and do not train
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # the environment has it too
     arguments = parser.parse_args()
     if not (arguments.spec or arguments.all_reduce or SPEC_VARIABLE in os.environ):
@@ -49,6 +51,13 @@ def work(arguments: argparse.Namespace, stop: StopRequest) -> tuple[Failure | No
             from launcher.engine.ranks import check_all_reduce
 
             check_all_reduce(place)
+        elif arguments.scores_file:
+            with stop.interruptible():
+                from launcher.scoring import score
+
+                scores = score(Scoring(**json.loads(os.environ[SPEC_VARIABLE])), place)
+            if place.rank == 0:
+                write_json(arguments.scores_file, scores)
         else:
             spec = load_spec(arguments.spec or json.loads(os.environ[SPEC_VARIABLE]), arguments.set)
             joined = True

@@ -1,17 +1,20 @@
-"""Scoring a run's result, or the model that a spec starts from, in one process."""
+"""Scoring a run's result, a checkpoint, or the model that a spec starts from. Each rank holds the whole model."""
 
-from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from launcher.data.cutting import Cutter
+from launcher.data.sets import ExampleSet
 from launcher.engine.device import describe_hardware, device_for, using_device
-from launcher.engine.ranks import Ranks
+from launcher.engine.ranks import Ranks, joined
 from launcher.errors import InputError
-from launcher.evaluation.loss import Scores, score
+from launcher.evaluation.evaluator import Evaluator, Scores, check_scorable
+from launcher.evaluation.runner import Runner
 from launcher.export.trained import Trained
 from launcher.methods import make_method
 from launcher.methods.base import Setup
@@ -24,42 +27,81 @@ from launcher.objectives import OBJECTIVES
 from launcher.plan.kernels import choose_kernels, why_not_fused
 from launcher.plan.layouts import FAST_PASS_TOKENS
 from launcher.preflight import Inputs
+from launcher.reports.logs import logging_to_terminal
+from launcher.reports.record import RunRecord
 from launcher.reports.run_folder import RunFolder
 from launcher.spawn.environment import Place
-from launcher.spec import load_spec
+from launcher.spawn.work import Scoring
+from launcher.spec import JobSpec, load_spec
+
+_ONLY_FOR_TRAINING = [f"evaluate.{name}=null" for name in ("best", "patience", "every_steps")]
 
 
-def evaluate(spec_or_run: Path, overrides: Sequence[str] = ()) -> Scores:
-    trained = (
-        Trained.find(spec_or_run, [o for o in overrides if o.startswith(("model.", "method."))])
-        if spec_or_run.is_dir()
-        else None
-    )
-    spec = load_spec(RunFolder.around(spec_or_run).spec if trained else spec_or_run, overrides)
-    if not spec.data.eval:
-        raise InputError("data.eval names nothing to score. Add a source, such as --set data.eval=test.jsonl.")
-    inputs = Inputs(spec, trained.source()) if trained else Inputs.of(spec)
-    sets = inputs.eval
+def score(request: Scoring, place: Place) -> Scores:
+    """Every rank must make the call."""
+    with ExitStack() as stack:
+        ranks = stack.enter_context(joined(place, timedelta(days=1))) if place.ranks > 1 else Ranks()
+        if ranks.is_first:
+            stack.enter_context(logging_to_terminal())
+        with ranks.together():
+            target = Path(request.target)
+            own = [one for one in request.overrides if one.startswith(("model.", "method."))]
+            trained = Trained.find(target, own) if target.is_dir() else None
+            spec = _spec(request, trained)
+            inputs = Inputs(spec, trained.source()) if trained else Inputs.of(spec)
+            sets = _sets(request, inputs, trained)
+            device = device_for(place)
+            stack.enter_context(using_device(device, place, tf32=spec.train.tf32))
+            stack.enter_context(torch.no_grad())
+            network = _network(inputs, trained, sets, device)
+        budget = spec.train.micro_batch_tokens
+        budget = 2 * FAST_PASS_TOKENS[device.type] if budget == "auto" else budget
+        runner = Runner(network, network, Cutter(network.path.packing, budget, ranks.rank, ranks.count), ranks)
+        evaluator = Evaluator(spec.evaluate, OBJECTIVES[spec.objective.type](), inputs.prompter, inputs.corpus.stop_ids)
+        return evaluator.score(sets, runner, Path(request.predictions) if request.predictions else None)
 
-    device = device_for(Place())
-    hardware = describe_hardware(device, 1, 1)
+
+def _spec(request: Scoring, trained: Trained | None) -> JobSpec:
+    if not trained:
+        return load_spec(request.target, request.overrides)
+    run = RunFolder.around(Path(request.target))
+    return load_spec(run.spec if run else trained.as_spec(), [*_ONLY_FOR_TRAINING, *request.overrides])
+
+
+def _sets(request: Scoring, inputs: Inputs, trained: Trained | None) -> dict[str, ExampleSet]:
+    spec, run = inputs.spec, trained and RunFolder.around(Path(request.target))
+    if not (sets := inputs.corpus.test if request.test else inputs.corpus.eval):
+        part, hint = "test" if request.test else "eval", " With --test, data.test is scored." * bool(spec.data.test)
+        raise InputError(
+            f"data.{part} names nothing to score. Add a source, such as --set data.{part}=rows.jsonl.{hint}"
+        )
+    if run and spec.data.eval_fraction and not request.test:
+        held_out = (RunRecord.read(run).data_digest, load_spec(run.spec).data.eval_fraction)
+        if held_out != (inputs.corpus.train.digest, spec.data.eval_fraction):
+            raise InputError(
+                "data.eval_fraction: it or the training data has changed since the run, so other rows would be held "
+                "out, and some were trained on. Add --set data.eval_fraction=0."
+            )
+    if request.predictions and not spec.evaluate.answer_metrics:
+        raise InputError("--predictions: no metric generates answers. Add one, as in --set evaluate.metrics=rougeL.")
+    check_scorable(spec.evaluate, sets, None)
+    return sets
+
+
+def _network(inputs: Inputs, trained: Trained | None, sets: dict[str, ExampleSet], device: torch.device) -> Network:
+    spec, hardware = inputs.spec, describe_hardware(device, 1, 1)
     precision = hardware.fastest_precision if spec.train.precision == "auto" else spec.train.precision
     dtype = DTYPES[precision := "bf16" if precision == "fp8" else precision]
-    with using_device(device, Place(), tf32=spec.train.tf32), torch.no_grad():
-        model = trained.load(inputs.source, dtype) if trained else _starting_model(inputs, dtype)
-        network = Network(model.to(device), dtype, device)
-        longest = max(length for examples in sets.values() for length in examples.each("longest"))
-        fused = make_method(inputs.spec.method).fused_path(network.family)
-        facts = model_facts(network.family, longest, fusable=fused is not None)
-        inputs.check_eval_tokens(facts.vocabulary)
-        fuses = not why_not_fused(spec, facts, facts.packing, stage=0)
-        kernels = choose_kernels(spec, facts, hardware, precision, fused=fuses, steps=0, tokens=0)
-        sample = probe_batch(next(iter(sets.values()))[0], facts.vocabulary)
-        Probe(network, network, sample).choose_path(facts.packing, replace(kernels, compiling="off"), fused)
-        budget = spec.train.micro_batch_tokens
-        cutter = Cutter(network.path.packing, FAST_PASS_TOKENS[device.type] if budget == "auto" else budget)
-        objective = OBJECTIVES[spec.objective.type]()
-        return {name: score(examples, objective, network, cutter, Ranks()) for name, examples in sets.items()}
+    model = trained.load(inputs.source, dtype) if trained else _starting_model(inputs, dtype)
+    network = Network(model.to(device), dtype, device)
+    fused = make_method(spec.method).fused_path(network.family)
+    facts = model_facts(network.family, max(one.longest().tokens for one in sets.values()), fusable=fused is not None)
+    inputs.check_tokens(sets, facts.vocabulary)
+    fuses = not why_not_fused(spec, facts, facts.packing, stage=0)
+    kernels = choose_kernels(spec, facts, hardware, precision, fused=fuses, steps=0, tokens=0)
+    probe = Probe(network, network, probe_batch(next(iter(sets.values()))[0], facts.vocabulary), training=False)
+    probe.choose_path(facts.packing, replace(kernels, compiling="off"), fused)
+    return network
 
 
 def _starting_model(inputs: Inputs, dtype: torch.dtype) -> torch.nn.Module:

@@ -1,13 +1,17 @@
-import json
-
 import pytest
 
+from launcher.spec import load_spec
 from tests.support import oracle, tiny
 from tests.support.pool import ROOT
 
 STAND_INS = {
     "answer-span-full.json": "gpt_neox",
     "chatglm-6b-lora-zero2.json": "remote",
+    "chat.json": "llama_tied",
+    "continued-pretraining.json": "llama_tied",
+    "gsm8k.json": "llama_tied",
+    "natural-instructions.json": "llama_tied",
+    "tool-calls.json": "llama_tied",
     "demo.json": "llama_tied",
     "glm-4-9b-lora-zero2.json": "glm",
     "llama-3.1-70b-lora-two-nodes.json": "llama",
@@ -16,18 +20,32 @@ STAND_INS = {
 }
 
 
+def write_data(folder):
+    """Stand-ins for the data that recipes name. `datasets` opens a folder as it does a repository."""
+    (folder / "recipes").symlink_to(ROOT / "recipes")
+    for name in ("hub", "corpus", "natural-instructions/tasks"):
+        (folder / name).mkdir(parents=True)
+    task = {"Definition": ["Go."], "Instances": [{"input": "a", "output": ["far"]}]}
+    for split in ("train", "test"):
+        tiny.write_rows(
+            folder / "hub" / f"{split}.jsonl", [{"instruction": f"go {n}", "output": split} for n in range(4)]
+        )
+        tiny.write_rows(folder / "natural-instructions" / "tasks" / f"{split}.json", [task])
+        (folder / "natural-instructions" / f"{split}_tasks.txt").write_text(split)
+    (folder / "corpus" / "a.txt").write_text(" ".join(map(str, range(400))))
+
+
 @pytest.mark.parametrize("recipe", sorted(path.name for path in (ROOT / "recipes").glob("*.json")))
 def test_each_recipe_validates_and_trains_a_tiny_model_of_its_family(
     recipe, zerolora, model_folder, tmp_path, monkeypatch
 ):
-    monkeypatch.chdir(ROOT)
+    monkeypatch.chdir(tmp_path)
+    write_data(tmp_path)
     assert zerolora("validate", f"recipes/{recipe}").returncode == 0
     overrides = [f"model.name={model_folder(STAND_INS[recipe])}", "model.revision=null", "train.max_steps=2"]
-    overrides += [f"output_dir={tmp_path / 'run'}", "data.max_length=512"]
-    if "hub" in json.loads((ROOT / "recipes" / recipe).read_text())["data"]["train"][0]:
-        (tmp_path / "hub").mkdir()  # `datasets` opens a folder as it does a repository
-        tiny.write_rows(tmp_path / "hub" / "train.jsonl", [{"instruction": "go", "input": "", "output": "far"}] * 3)
-        overrides.append(f"data.train.0.hub={tmp_path / 'hub'}")
+    overrides += ["output_dir=run", "data.max_length=512", "evaluate.max_new_tokens=4"]
+    for field, source in load_spec(f"recipes/{recipe}").data.sources.items():
+        overrides += [f"{field}.hub=hub", f"{field}.config=null"] * bool(source.hub)
     result = zerolora("train", f"recipes/{recipe}", "--dev", *(f"--set={override}" for override in overrides))
     assert result.returncode == 0, result.stderr
     assert len(oracle.metrics(tmp_path / "run")) == 2

@@ -1,5 +1,7 @@
 """The `zerolora` command. Each command imports what it needs when it runs, so that the light ones answer at once."""
 
+import atexit
+import gc
 import io
 import sys
 
@@ -35,6 +37,9 @@ app.command("eval")(results.evaluate)
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack what the data holds
         sys.stdout.reconfigure(errors="backslashreplace")
+    # torch and transformers make a million objects and no garbage. To walk them again and again costs a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app()
     except JobError as error:

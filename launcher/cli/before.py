@@ -104,17 +104,19 @@ def preview(
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
-    """Show the training examples in file order, with the supervised tokens marked."""
+    """Show the training examples in file order, with the supervised tokens marked, and audit the whole data."""
     job = load_spec(spec, overrides or ())
 
     from rich.console import Console
     from rich.text import Text
 
+    from launcher.data.audit import audit
     from launcher.preflight import Inputs
     from launcher.reports.logs import logging_to_terminal
 
     with logging_to_terminal():
         inputs = Inputs.of(job)
+        inputs.corpus.read_all()
         examples = inputs.train
     console = Console(soft_wrap=True)
     opening, closing = ("", "") if console.color_system and not console.no_color else ("[[", "]]")
@@ -133,3 +135,5 @@ def preview(
                 shown.append(f"{opening}{text}{closing}" if supervised else text, "green" if supervised else "dim")
                 start = stop
             console.print(shown, end="\n\n")
+    if not as_json:
+        print("\n".join(audit(examples, inputs.steps, inputs.corpus.scored)).replace("\x1b", "\\x1b"))

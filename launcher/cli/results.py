@@ -7,22 +7,27 @@ from typing import Annotated, Literal
 
 import typer
 
-from launcher.cli.options import AsJson, Overrides, RunPath
+from launcher import api
+from launcher.cli.options import AsJson, Nproc, Overrides, RunPath
 from launcher.errors import InputError
 from launcher.reports.metrics import finite
+from launcher.spawn.work import Scoring
 
 
 def evaluate(
     spec_or_run: Annotated[Path, typer.Argument(help="A run or checkpoint, or a spec for the model before training.")],
+    test: Annotated[bool, typer.Option("--test", help="Score data.test in place of data.eval.")] = False,
+    predictions: Annotated[Path | None, typer.Option(help="A new file for the generated answers.")] = None,
+    nproc: Nproc = None,
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
     """Score each source in data.eval."""
-    from launcher import scoring
-    from launcher.reports.logs import logging_to_terminal
-
-    with logging_to_terminal():
-        scores = scoring.evaluate(spec_or_run, overrides or ())
+    if predictions and predictions.exists():
+        raise InputError(f"--predictions: {predictions} exists already. Remove it, or name a new file.")
+    scores = api.evaluate(
+        Scoring(str(spec_or_run), overrides or [], test, str(predictions) if predictions else None), nproc
+    )
     print(json.dumps(finite(scores), indent=None if as_json else 2))
 
 
@@ -42,15 +47,15 @@ def generate(
     from launcher.export.trained import Trained
     from launcher.reports.logs import logging_to_terminal
 
-    prompts: list[Prompt] = [*(prompt or ()), *(read_prompts(input_) if input_ else ())]
-    if input_ and not prompts:
-        raise InputError(f"--input: {input_} is empty.")
     with logging_to_terminal():
         tuned = open_tuned(Trained.find(run, overrides or ()))
+    prompts: list[Prompt] = [*(prompt or ()), *(read_prompts(input_, tuned.format.has_prompt) if input_ else ())]
+    if input_ and not prompts:
+        raise InputError(f"--input: {input_} is empty.")
     for group in [prompts] if prompts else ([line.rstrip("\r\n")] for line in sys.stdin if line.strip()):
         for asked, answer in zip(group, tuned.generate_many(group, max_new_tokens), strict=True):
             line = {"prompt": getattr(asked, "cells", asked), "answer": answer}
-            print(json.dumps(line) if as_json or input_ else answer, flush=True)
+            print(json.dumps(line, default=str) if as_json or input_ else answer, flush=True)
 
 
 def export(

@@ -1,7 +1,7 @@
 """Packing sequences into one flat row in which each distinct prefix appears once."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from launcher.data.example import TokenSequence
+from launcher.ops.key_values import Attention
 from launcher.ops.tree import Branch, Ranges, Tree, cut, extended, indices, moved
 
 SHORTEST_SHARED_PREFIX = 4  # gathering the keys of a shorter one costs more than computing it again
@@ -38,6 +39,8 @@ class Batch:
     target_slots: Tensor  # [targets] a slot repeats where sequences part
     target_labels: Tensor  # [targets]
     target_sequences: Tensor  # [targets] an index into `sequences`
+    paths: tuple[NDArray[np.int64], ...] = ()  # each sequence's slots
+    attention: Attention = field(default_factory=Attention)
 
     def to(self, device: torch.device) -> Self:
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -75,4 +78,11 @@ def pack(sequences: Iterable[TokenSequence]) -> Batch:
         target_slots=joined([paths[index][places - 1] for index, places in enumerate(targets)]),
         target_labels=joined([sequence.ids[places] for sequence, places in zip(sequences, targets, strict=True)]),
         target_sequences=joined([np.full(len(places), index) for index, places in enumerate(targets)]),
+        paths=tuple(paths[index] for index in range(len(inputs))),
     )
+
+
+def next_tokens(tokens: list[int], positions: list[int], attention: Attention) -> Batch:
+    """One token for each of some sequences, whose earlier keys and values `attention` holds."""
+    ids, each = torch.tensor(tokens), torch.arange(len(tokens))
+    return Batch((), ids, torch.tensor(positions), Tree([]), each, ids, each, attention=attention)

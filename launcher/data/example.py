@@ -1,7 +1,7 @@
 """One example, as tokens."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 UNSUPERVISED = -100
 
 
-@dataclass(frozen=True)
-class Origin:
+Unit = Literal["row", "line", "instance"]
+
+
+class Origin(NamedTuple):
     file: str
     row: int
-    unit: str = "row"
-    """`line` where the number is a line of the file."""
+    unit: Unit = "row"
 
     def __str__(self) -> str:
         return f"{self.file}, {self.unit} {self.row}"
@@ -28,8 +29,15 @@ class TokenSequence:
 
     @classmethod
     def of(cls, prompt: list[int], answer: list[int]) -> Self:
-        ids = np.array(prompt + answer, dtype=np.int32)
-        return cls(ids, np.arange(len(ids)) >= max(1, len(prompt)))
+        return cls.with_answers(prompt + answer, [(len(prompt), len(prompt) + len(answer))])
+
+    @classmethod
+    def with_answers(cls, ids: list[int], answers: list[tuple[int, int]]) -> Self:
+        """`answers` are where each starts and stops."""
+        supervised = np.zeros(len(ids), np.bool_)
+        for start, stop in answers:
+            supervised[max(1, start) : stop] = True
+        return cls(np.array(ids, dtype=np.int32), supervised)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -52,6 +60,12 @@ class TokenSequence:
     def answer_start(self) -> int:
         return int(self.supervised.argmax())
 
+    @property
+    def last_answer(self) -> slice:
+        marks = self.supervised.tobytes()
+        stop = marks.rfind(1) + 1
+        return slice(marks.rfind(0, 0, stop) + 1, stop)
+
 
 @dataclass(frozen=True, eq=False)
 class Example:
@@ -59,6 +73,12 @@ class Example:
 
     sequences: tuple[TokenSequence, ...]
     origin: Origin
+    notes: dict[str, Any] = field(default_factory=dict)
+    """For scoring a generated answer: its `references`, and perhaps an `id`, a `task` and a `category`. With no
+    such key the reference is the supervised text, and with an empty list no answer is generated."""
+    follows: bool = False
+    """It is a further turn of the conversation in the example before, so the two are best kept in one step."""
+    was_cut: bool = False
 
     @property
     def tokens(self) -> int:

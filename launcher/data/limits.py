@@ -1,12 +1,18 @@
 """What the model can take, and what happens to an example that is too long."""
 
-from dataclasses import dataclass
-from typing import Literal, assert_never
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
 from launcher.data.example import Example, TokenSequence
 from launcher.data.rows import RowError
+
+DEFAULT_BLOCK_TOKENS = 2048  # a whole context of 128,000 would fit no device
+
+
+class TooLong(RowError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -14,29 +20,43 @@ class Limits:
     vocabulary: int
     max_length: int | None
     overflow: Literal["error", "drop", "truncate"]
+    on_invalid: Literal["error", "drop"] = "error"
+    is_stated: bool = True
+    """`max_length` is the spec's, and not just the model's context."""
 
-    def apply(self, example: Example) -> Example | None:
-        """The example itself, a shorter one, or None if it is dropped."""
+    @property
+    def block_length(self) -> int:
+        """For documents."""
+        length = self.max_length or DEFAULT_BLOCK_TOKENS
+        return length if self.is_stated else min(length, DEFAULT_BLOCK_TOKENS)
+
+    def check(self, example: Example) -> None:
         for sequence in example.sequences:
-            if not sequence.supervised.any():
+            if b"\1" not in sequence.supervised.tobytes():
                 raise RowError(example.origin, "there is no token to learn from. Mend or remove the row.")
             if (largest := sequence.ids.max()) >= self.vocabulary:
                 raise RowError(example.origin, f"token id {largest} is past the model's {self.vocabulary} tokens.")
+
+    def fitted(self, example: Example) -> Example | TooLong:
+        """The example itself, or a shorter one, if `overflow` allows either."""
         longest = max(map(len, example.sequences))
         if self.max_length is None or longest <= self.max_length:
             return example
-        match self.overflow:
-            case "error":
-                raise RowError(
-                    example.origin,
-                    f"{longest} tokens ({example.sequences[-1].answer_start} before the answer), but data.max_length "
-                    f'is {self.max_length}. Raise it, or set data.overflow to "drop" or "truncate".',
-                )
-            case "drop":
-                return None
-            case "truncate":
-                return Example(tuple(_truncate(s, self.max_length) for s in example.sequences), example.origin)
-        assert_never(self.overflow)
+        last = example.sequences[-1]
+        if self.overflow != "truncate":
+            remedy = ' Raise it, or set data.overflow to "drop" or "truncate".' * (self.overflow == "error")
+            return TooLong(
+                example.origin,
+                f"{longest} tokens ({last.answer_start} before the answer), but data.max_length is "
+                f"{self.max_length}.{remedy}",
+            )
+        # The references are those of the last answer, which the cut may remove.
+        asked = last[:]
+        asked.supervised[: last.last_answer.start] = False
+        asked = _truncate(asked, self.max_length)
+        notes = example.notes | {"prompt_ids": asked.ids[: asked.answer_start].tolist()}
+        sequences = tuple(_truncate(sequence, self.max_length) for sequence in example.sequences)
+        return replace(example, sequences=sequences, notes=notes, was_cut=True)
 
 
 def _truncate(sequence: TokenSequence, length: int) -> TokenSequence:

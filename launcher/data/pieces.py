@@ -12,6 +12,7 @@ from torch import Tensor
 
 from launcher.data.batch import Batch
 from launcher.data.cutting import deal
+from launcher.ops.key_values import Attention
 from launcher.ops.tree import Branch, Tree, cut, extended, size_of
 
 Limb = list[Branch]
@@ -25,6 +26,7 @@ class Piece:
     tree: Tree
     target_slots: Tensor
     target_labels: Tensor
+    attention = Attention()
 
 
 def split(whole: Batch | Piece, budget: int) -> tuple[Piece | None, list[Piece]]:

@@ -1,128 +1,118 @@
-"""Containers: each reader turns a source into rows."""
+"""From a source to the rows that it keeps."""
 
-import codecs
-import json
-from collections.abc import Callable, Iterator
-from itertools import chain, islice
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
+from launcher.data.containers import container_of
+from launcher.data.containers.arrow import ROWS_AT_ONCE, rows_of
+from launcher.data.containers.base import DataFile, Rows
 from launcher.data.example import Origin
-from launcher.data.rows import Number, Row, RowError
-from launcher.errors import InputError
+from launcher.data.locate import choose_split, locate
+from launcher.data.rows import Row, RowError
+from launcher.errors import InputError, listing
 from launcher.files import file_digest
-from launcher.spec.data import Source
-from launcher.spec.settings import JSON_RULES
-
-Reader = Callable[[TextIO, str], Iterator[Row]]
-MOST_LINE_CHARACTERS = 1 << 26
-# pandas writes a missing cell as NaN.
-_JSON = json.JSONDecoder(
-    parse_int=Number, parse_float=Number, parse_constant=lambda name: None if name == "NaN" else Number(name)
-)
+from launcher.spec.data import Source, plain
 
 
-def _row(value: Any, origin: Origin) -> Row:
-    if not isinstance(value, dict):
-        raise RowError(
-            origin, 'a row must be an object with named columns, such as {"prompt": ..., "completion": ...}.'
-        )
-    return Row(value, origin)
+class Reader:
+    def __init__(self, source: Source, usable: Callable[[Row], bool] = lambda _: False) -> None:
+        """`usable` tells whether a row has columns that the source can use, so that a table's header is found."""
+        self.source, self._usable = source, usable
+        self._hub: Any = None
+        if source.hub:
+            self.split, self._hub = _hub_dataset(source)
+            self.files = [source.hub]
+        else:
+            located = locate(source)
+            self.split, self.files = located.split, [str(path) for path in located.files]
+        self._renamed = source.columns if isinstance(source.columns, dict) else {}
+
+    @property
+    def digest(self) -> list[str]:
+        """Changes whenever the source's content does. A name counts too: it tells the container, and names a task."""
+        if self._hub is not None:
+            return [self._hub._fingerprint]
+        try:
+            return [self.split, *(f"{path.name} {file_digest(path)}" for path in map(Path, self.files))]
+        except OSError as error:
+            raise InputError(f"{error.filename}: {error.strerror}.") from None
+
+    @property
+    def size(self) -> int | None:
+        """About the sum of the rows' sizes, if that can be known."""
+        packed = self._hub is not None or any(name.lower().endswith((".gz", ".parquet")) for name in self.files)
+        return None if packed or self.source.limit or self.source.where else sum(map(os.path.getsize, self.files))
+
+    def rows(self) -> Rows:
+        """Those that `where` and `limit` keep, less those whose cells are all empty."""
+        source, kept = self.source, 0
+        for row in self._all_rows():
+            if isinstance(row, Row):
+                if row.is_empty:
+                    continue
+                try:
+                    if self._renamed:
+                        self._rename(row, checking=not kept)
+                    if not all(row.matches(column, value) for column, value in source.where.items()):
+                        continue
+                    kept += 1
+                except RowError as error:
+                    row = error
+            yield row
+            if kept == source.limit:
+                return
+
+    def _all_rows(self) -> Rows:
+        if self._hub is not None:
+            yield from rows_of(self._hub.with_format("arrow").iter(ROWS_AT_ONCE), self.source.location)
+            return
+        for path in map(Path, self.files):
+            container = container_of(path)
+            assert container is not None
+            yield from container(DataFile(path, self.source, self._is_header))
+
+    def _is_header(self, names: Sequence[str]) -> bool:
+        row = Row(dict.fromkeys(map(plain, names)), Origin("", 0))
+        return row.has(self._renamed) if self._renamed else self._usable(row)
+
+    def _rename(self, row: Row, *, checking: bool) -> None:
+        if checking and not any(row.has([old]) for old in self._renamed):
+            raise InputError(
+                f'{row.origin}: "columns" renames {listing(self._renamed)}, but the row has {listing(row.cells)}. '
+                'Write each as "the name in the file": "the new name".'
+            )
+        moved = {new: row.cells.pop(name) for old, new in self._renamed.items() if (name := row.name_of(old))}
+        taken = set(map(plain, moved))
+        row.cells = {name: cell for name, cell in row.cells.items() if plain(name) not in taken} | moved
 
 
-def _decode(text: str, path: str, first_line: int) -> Any:
-    try:
-        return _JSON.decode(text)
-    except json.JSONDecodeError as error:
-        origin = Origin(path, first_line + error.lineno - 1, "line")
-        raise RowError(
-            origin, f"not valid JSON at column {error.colno} ({error.msg}). {JSON_RULES}, nor text around it."
-        ) from None
-    except RecursionError:
-        raise RowError(Origin(path, first_line, "line"), "the values are nested too deeply.") from None
-
-
-def read_json_rows(file: TextIO, path: str) -> Iterator[Row]:
-    """One array of objects, or one object on each line. The content decides, not the file's name."""
-    numbered = enumerate(iter(lambda: file.readline(MOST_LINE_CHARACTERS), ""), 1)
-    lines = ((number, line) for number, line in numbered if line.strip())
-    if not (first := next(lines, None)):
-        return
-    if first[1].lstrip().startswith("[") or first[1].strip() == "{":
-        whole = _decode(first[1] + file.read(), path, first[0])
-        for number, value in enumerate(whole if isinstance(whole, list) else [whole], 1):
-            yield _row(value, Origin(path, number))
-        return
-    for number, line in chain([first], lines):
-        origin = Origin(path, number, "line")
-        if len(line) == MOST_LINE_CHARACTERS:
-            raise RowError(origin, f"the line is longer than {MOST_LINE_CHARACTERS:,} characters. Split the row.")
-        yield _row(_decode(line.rstrip(), path, number), origin)
-
-
-READERS: dict[str, Reader] = {
-    ".json": read_json_rows,
-    ".jsonl": read_json_rows,
-    ".ndjson": read_json_rows,
-}
-
-
-def _file_rows(source: Source, reader: Reader | None = None) -> Iterator[Row]:
-    path = Path(source.location)
-    # A byte order mark is optional, and never part of the text.
-    encoding = "utf-8-sig" if codecs.lookup(source.encoding).name == "utf-8" else source.encoding
-    if not (reader := reader or READERS.get(path.suffix.lower())):
-        raise InputError(f"{path}: a source must be a file that ends in {', '.join(READERS)}.")
-    try:
-        with path.open(encoding=encoding) as file:
-            yield from reader(file, str(path))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-    except UnicodeError as error:
-        raise InputError(
-            f"{path} is not {source.encoding} text ({getattr(error, 'reason', error)}). Save it as UTF-8, or set the "
-            'source\'s "encoding", such as "cp1252" or "utf-16".'
-        ) from None
-
-
-def _hub_dataset(source: Source) -> Any:
+def _hub_dataset(source: Source) -> tuple[str, Any]:
     import datasets
 
+    def load(split: str | None) -> Any:
+        return datasets.load_dataset(source.hub, source.config, split=split, revision=source.revision)
+
     try:
-        return datasets.load_dataset(source.hub, split=source.split)
-    except (OSError, ValueError) as error:
+        if not source.split.replace("_", "").isalnum():  # a slice or a sum, such as train[:10%]
+            return source.split, load(source.split)
+        splits = load(None)
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         raise InputError(f'The hub data set "{source.hub}" cannot be loaded: {error}') from None
+    split = choose_split(source, splits)
+    return split, splits[split]
 
 
-def source_digest(source: Source) -> str:
-    """Changes whenever the source's content does."""
-    if source.hub:
-        return str(_hub_dataset(source)._fingerprint)
-    path = Path(source.location)
-    try:
-        return file_digest(path)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-
-
-def read_rows(source: Source) -> Iterator[Row]:
-    """The rows that the source's `where` and `limit` keep, less those whose cells are all empty."""
-    if source.hub:
-        rows = (Row(cells, Origin(source.hub, number)) for number, cells in enumerate(_hub_dataset(source), 1))
-    else:
-        rows = (row for row in _file_rows(source))
-    filled = (row for row in rows if any(cell not in (None, "") for cell in row.cells.values()))
-    kept = (row for row in filled if all(row.matches(column, value) for column, value in source.where.items()))
-    return islice(kept, source.limit)
-
-
-def read_prompts(path: Path) -> list[str] | list[Row]:
+def read_prompts(path: Path, usable: Callable[[Row], bool]) -> list[str] | list[Row]:
     """The lines of a text file, or the rows of any other."""
-
-    def lines(file: TextIO, name: str) -> Iterator[Row]:
-        return (Row({"line": line.rstrip("\n")}, Origin(name, number)) for number, line in enumerate(file, 1))
-
     source = Source(path=str(path))
     if path.suffix.lower() == ".txt":
-        return [text for row in _file_rows(source, lines) if (text := row.optional_text("line"))]
-    return list(read_rows(source))
+        with (data := DataFile(path, source, bool)).text() as file:
+            return [line.rstrip("\n") for line in data.lines(file) if line.strip()]
+    rows = []
+    for row in Reader(source, usable).rows():
+        if isinstance(row, RowError):
+            raise row
+        rows.append(row)
+    return rows

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from launcher.data.batch import Batch
-from launcher.data.cache import ExampleSet
 from launcher.data.cutting import Cutter, slots_needed
 from launcher.data.example import Example
-from launcher.data.order import generator, grouped_order, prefix_groups
+from launcher.data.order import epoch_members, epoch_size, generator, grouped_order, prefix_groups, shuffled
+from launcher.data.sets import ExampleSet
 from launcher.plan.facts import DataFacts
 from launcher.spec.job import TrainSpec
 
@@ -33,7 +33,7 @@ class Steps:
     def __init__(self, examples: ExampleSet, train: TrainSpec) -> None:
         self._examples = examples
         self._train = train
-        self._per_epoch = math.ceil(len(examples) / train.batch_size)
+        self._per_epoch = math.ceil(epoch_size(examples) / train.batch_size)
         self._groups = prefix_groups(examples) if train.order == "by_prefix" else None
         self._order = (-1, np.arange(0))
 
@@ -47,9 +47,10 @@ class Steps:
 
     def _epoch_order(self, epoch: int) -> np.ndarray:
         rng = generator(self._train.seed, epoch) if self._train.shuffle else None
+        members = epoch_members(self._examples, self._train.seed, epoch)
         if self._groups is not None:
-            return grouped_order(self._groups, self._train.batch_size, rng)
-        return rng.permutation(len(self._examples)) if rng else np.arange(len(self._examples))
+            return members[grouped_order(self._groups[members], self._train.batch_size, rng)]
+        return shuffled(members, self._examples.column("follows"), rng) if rng else members
 
     def prepared(self, first: int, last: int, cutter: Cutter) -> Iterator[Step]:
         """Steps `first` to `last`. Each is packed while the one before it runs."""
@@ -66,14 +67,18 @@ class Steps:
                 step, ahead = ahead.result(), pool.submit(prepare, number + 1)
                 yield step
 
-    def facts(self) -> DataFacts:
-        count = min(self._per_epoch, math.ceil(SAMPLED_EXAMPLES / self._train.batch_size))
-        sample = [self.examples(number) for number in range(1, count + 1)]
-        unshared = sum(len(sequence.inputs) for step in sample for example in step for sequence in example.sequences)
+    def facts(self, sampled: int = SAMPLED_EXAMPLES) -> DataFacts:
+        """Of the first epoch. What prefixes save is measured on its first `sampled` examples."""
+        unshared = slots = 0
+        for number in range(1, min(self._per_epoch, math.ceil(sampled / self._train.batch_size)) + 1):
+            step = self.examples(number)
+            unshared += sum(len(sequence.inputs) for example in step for sequence in example.sequences)
+            slots += slots_needed(step)
+        members, tokens = self._order[1], self._examples.column("tokens")
         return DataFacts(
-            examples=len(self._examples),
-            tokens=sum(self._examples.each("tokens")),
-            supervised_tokens=sum(self._examples.each("supervised_tokens")),
-            longest=max(self._examples.each("longest")),
-            shared=round(1 - sum(map(slots_needed, sample)) / unshared, 3),
+            examples=len(members),
+            tokens=int(tokens[members].sum()),
+            supervised_tokens=int(self._examples.column("targets")[members].sum()),
+            longest=int(tokens.max()),
+            shared=round(1 - slots / unshared, 3),
         )

@@ -34,10 +34,12 @@ class Progress(Stateful):
     """Further steps whose checkpoints are never removed."""
     stop_reason: str | None = None
     """Set by a hook, on every rank alike, to end the loop once the other hooks have seen this step."""
+    ended_early: bool = False
+    """As `stop_reason`, but the run is then complete, and gets its result."""
 
     @property
     def finished(self) -> bool:
-        return self.step >= self.schedule.steps
+        return self.ended_early or self.step >= self.schedule.steps
 
     @property
     def ended_epoch(self) -> int | None:
@@ -94,7 +96,7 @@ def run_loop(
             hook.before_training(progress, engine)
         started = time.perf_counter()
         for step in steps:
-            if progress.stop_reason:
+            if progress.stop_reason or progress.finished:
                 break
             # Dropout depends on the step and the rank alone, so a checkpoint needs no generator state.
             torch.manual_seed(zlib.crc32(f"{seed} {step.number} {engine.ranks.rank}".encode()))

@@ -1,18 +1,19 @@
-"""Scoring during a job, and choosing its best step."""
+"""Scoring during a job, choosing its best step, and ending it when there is no more gain."""
 
 import logging
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from launcher.data.cache import ExampleSet
+from launcher.data.sets import ExampleSet
 from launcher.engine.engine import Engine
 from launcher.engine.loop import Hook, Progress
 from launcher.errors import Stopped
-from launcher.evaluation.loss import Scores, score
-from launcher.objectives.base import Objective
-from launcher.spec.job import EvaluateSpec
+from launcher.evaluation.evaluator import Evaluator, Scores
+from launcher.evaluation.runner import Runner
+from launcher.spec.evaluate import LOWER_IS_BETTER
 from launcher.state import State
 
 log = logging.getLogger(__name__)
@@ -24,14 +25,17 @@ class Evaluate(Hook):
     name = "evaluation"
 
     def __init__(
-        self, sets: Mapping[str, ExampleSet], spec: EvaluateSpec, objective: Objective, check_stop: Callable[[], None]
+        self, sets: Mapping[str, ExampleSet], evaluator: Evaluator, predictions: Path, check_stop: Callable[[], None]
     ) -> None:
-        self._sets, self._spec, self._objective, self._check_stop = sets, spec, objective, check_stop
-        self._watched, _, self._metric = (spec.best or "").rpartition("/")
-        self._watched = self._watched or next(iter(sets), "")
-        # Scores that were measured on other examples, or by another metric, cannot be compared with new ones.
-        self._measure = [self._metric, sets[self._watched].digest] if spec.best else None
+        self._sets, self._evaluator, self._predictions, self._check_stop = sets, evaluator, predictions, check_stop
+        self._spec = spec = evaluator.spec
+        self._watched = spec.best_set or next(iter(sets), "")
+        # Scores that were measured on other examples, or in another way, cannot be compared with new ones.
+        self._measure = [spec.best_metric, sets[self._watched].digest] if spec.best else None
+        if self._measure and spec.best_metric in spec.answer_metrics:
+            self._measure.append(spec.model_dump_json(include={"max_new_tokens", "answer_pattern", "rouge_tokenizer"}))
         self._best: dict[str, Any] | None = None
+        self._without_gain: list[int] = []
         self._earlier_best: list[int] = []
         self._interrupted = False
         self.before: Scores = {}
@@ -46,20 +50,27 @@ class Evaluate(Hook):
         progress.kept_steps = self._earlier_best
         if progress.step == 0 or progress.finished or self._interrupted:
             self._evaluate(progress, engine)
+        self._check_patience(progress)
 
     def after_step(self, progress: Progress, engine: Engine) -> None:
         if progress.finished or (self._spec.every_steps and progress.step % self._spec.every_steps == 0):
             self._evaluate(progress, engine)
+            self._check_patience(progress)
+
+    def score(self, sets: Mapping[str, ExampleSet], engine: Engine, occasion: str) -> Scores:
+        filler = engine.filler if engine.stage == 3 else None
+        runner = Runner(engine.network, engine.forward, engine.cutter, engine.ranks, filler, self._check_stop)
+        scores = self._evaluator.score(sets, runner, self._predictions / f"{occasion}.jsonl")
+        for name, own in scores.items():
+            shown = ", ".join(f"{metric} {value:.4f}" for metric, value in own.items() if "_for_" not in metric)
+            log.info("Scores on %s (%s): %s", name, occasion.replace("-", " "), shown)
+        return scores
 
     def _evaluate(self, progress: Progress, engine: Engine) -> None:
         self._interrupted, scores = True, {}
-        filler = engine.filler if engine.stage == 3 else None
         # The request to stop still stands afterwards, so the step is saved, and a resumed job scores it.
-        with suppress(Stopped), engine.network.evaluating():
-            for name, examples in self._sets.items():
-                arguments = (self._objective, engine.forward, engine.cutter, engine.ranks, filler, self._check_stop)
-                scores[name] = score(examples, *arguments)
-                log.info("Loss on %s after %d steps: %.4f", name, progress.step, scores[name]["loss"])
+        with suppress(Stopped):
+            scores = self.score(self._sets, engine, f"step-{progress.step}")
             self._interrupted = False
         if self._interrupted:
             return
@@ -68,19 +79,32 @@ class Evaluate(Hook):
             return
         self._latest = scores
         progress.metrics |= {f"eval/{name}/{key}": value for name in scores for key, value in scores[name].items()}
-        if self._measure and scores[self._watched][self._metric] < (self._best["value"] if self._best else math.inf):
-            value = scores[self._watched][self._metric]
+        if not self._measure:
+            return
+        value, sign = (
+            scores[self._watched][self._spec.best_metric],
+            1 if self._spec.best_metric in LOWER_IS_BETTER else -1,
+        )
+        if sign * value < (sign * self._best["value"] if self._best else math.inf):
             self._best = {"step": progress.step, "value": value, "scores": scores, "measure": self._measure}
-            progress.best_step = progress.step
+            progress.best_step, self._without_gain = progress.step, []
+        elif progress.step not in (progress.best_step, *self._without_gain):  # a resumed job may score a step again
+            self._without_gain.append(progress.step)
+
+    def _check_patience(self, progress: Progress) -> None:
+        if self._spec.patience and len(self._without_gain) >= self._spec.patience and not progress.finished:
+            progress.ended_early = True
+            log.info("Ending after step %d: no gain in %d evaluations.", progress.step, len(self._without_gain))
 
     def state(self) -> State:
         values = {"best": self._best, "earlier_best": self._earlier_best, "interrupted": self._interrupted}
-        return State({"before": self.before, **values})
+        return State({"before": self.before, "without_gain": list(self._without_gain), **values})
 
     def restore(self, state: State) -> None:
         self.before, self._interrupted = state.values["before"], state.values["interrupted"]
         self._best, self._earlier_best = state.values["best"], state.values["earlier_best"]
+        self._without_gain = state.values.get("without_gain", [])
         if self._best and self._best["measure"] != self._measure:
             self._earlier_best.append(step := self._best["step"])
-            self._best = None
+            self._best, self._without_gain = None, []
             log.warning("The evaluation has changed, so step %d is no longer the best. Its checkpoint is kept.", step)

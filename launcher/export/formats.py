@@ -63,7 +63,7 @@ def export(trained: Trained, format_: ExportFormat, to: Path, precision: Precisi
         case "merged":
             prompter = Prompter(tokenizer, description.model.template_date)
             text = restore_format(description.form, prompter).text("What is two and two?", "Two and two are four.")
-            sample = pack([TokenSequence.of([], prompter.prompt_ids([text])[0] + prompter.answer_ids([text])[0])])
+            sample = pack([TokenSequence.of([], prompter.sequence(text).ids.tolist())])
             frozen = (parameter.dtype for parameter in model.parameters() if not parameter.requires_grad)
             dtype = DTYPES[precision] if precision else next(frozen, model.dtype)
             network = Network(model, dtype, torch.device("cpu"))

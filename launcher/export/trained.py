@@ -71,9 +71,7 @@ class Trained:
         found = cls._find(path)
         if not overrides:
             return found
-        stored = found.description.to_json()
-        fields = {"model": stored["model"], "method": stored["method"], "train": {"precision": stored["precision"]}}
-        spec = load_spec(fields | {"data": {"train": "."}, "output_dir": "."}, overrides)
+        spec = load_spec(found.as_spec(), overrides)
         if spec.method.model_dump() != found.description.method.model_dump():
             raise InputError("--set cannot change the method of a model that has been trained.")
         precision = found.description.precision if spec.train.precision == "auto" else spec.train.precision
@@ -92,6 +90,12 @@ class Trained:
             log.warning("The run has no result yet, so this is %s.", checkpoint.folder)
         return cls(checkpoint.folder, Description.from_json(state.values["description"]), checkpoint)
 
+    def as_spec(self) -> dict[str, Any]:
+        """As much of a spec as the weights carry."""
+        stored = self.description.to_json()
+        fields = {"model": stored["model"], "method": stored["method"], "train": {"precision": stored["precision"]}}
+        return fields | {"data": {"train": "."}, "output_dir": "."}
+
     @property
     def _is_whole_model(self) -> bool:
         return not self.checkpoint and not (self.folder / CONFIG).exists()
@@ -106,7 +110,8 @@ class Trained:
         if self._is_whole_model:
             return folder_source(self.folder, self.description.model)
         if self.checkpoint:  # the template's file may have changed, or be gone
-            source = ModelSource(self.description.model.model_copy(update={"chat_template": None}))
+            spec = self.description.model
+            source = ModelSource(spec.model_copy(update={"chat_template": None}) if spec.template_file else spec)
             source.tokenizer.chat_template = self._blueprint["chat_template"]
         else:
             source = ModelSource(self.description.model, self.folder)

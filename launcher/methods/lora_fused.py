@@ -1,6 +1,7 @@
 """The fused path: LoRA through our own decoder block, in place of the model's layers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Any, ClassVar
@@ -16,7 +17,6 @@ from launcher.methods.lora_layer import LoraLinear
 from launcher.models.blocks import BlockParts, block_parts, has_fused_blocks, linears_of, rotation_for
 from launcher.models.families import Family
 from launcher.models.paths import PackedPath
-from launcher.ops.attention import tree_attention
 from launcher.ops.block import bucket, halves
 from launcher.ops.elementwise import Rotation
 from launcher.ops.gradients import GradientSums, with_gradients
@@ -70,6 +70,7 @@ class FusedPath(PackedPath):
         self._frozen = [[_joined(group, kernels.matrices) for group in layer] for layer in groups]
         self._adapters = [[_adapters(group) for group in layer] for layer in groups]
         self._dtype = groups[0][0][0].weight.dtype
+        self._kept: list[list[Projection]] | None = None
         inside = {id(parameter) for parameter in family.layers.parameters()}
         self._others = [p for p in family.model.parameters() if p.requires_grad and id(p) not in inside]
         if kernels.compiling == "graphs":  # or each replay would first copy the weights into the graph's own memory
@@ -92,8 +93,16 @@ class FusedPath(PackedPath):
         if self.head_matrix:
             self.head_matrix = self.head_matrix[0], PlainMatrix(self.family.head.weight.data.T)
 
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        self._kept = self._projections(self._flat(self._matrices()))
+        try:
+            yield
+        finally:
+            self._kept = None
+
     def hidden(self, batch: Batch) -> Tensor:
-        return self._run(batch, self._flat(self._matrices()), [])[0]
+        return self._run(batch, self._kept or self._projections(self._flat(self._matrices())), [])[0]
 
     def loss(self, batch: Batch, dtype: torch.dtype) -> Tensor:
         if not self.kernels.piece_tokens:
@@ -110,7 +119,7 @@ class FusedPath(PackedPath):
         """`trunks` hold the keys and values of what comes before `whole`, and collect the gradients for them."""
 
         def forward(piece: Batch | Piece) -> tuple[Tensor, list[Tensor]]:
-            hidden, states = self._run(piece, sums.inputs[0], [trunk.inputs for trunk in trunks])
+            hidden, states = self._run(piece, self._projections(sums.inputs[0]), [trunk.inputs for trunk in trunks])
             return self.head_loss(hidden, piece.target_labels, self._dtype), states
 
         trunk, pieces = split(whole, size) if len(trunks) < MOST_TRUNKS else (None, [])
@@ -162,7 +171,9 @@ class FusedPath(PackedPath):
 
         return [list(map(projection, *layer)) for layer in zip(self._frozen, self._adapters, strict=True)]
 
-    def _run(self, batch: Batch | Piece, flat: Tensor, trunks: list[list[Tensor]]) -> tuple[Tensor, list[Tensor]]:
+    def _run(
+        self, batch: Batch | Piece, layers: list[list[Projection]], trunks: list[list[Tensor]]
+    ) -> tuple[Tensor, list[Tensor]]:
         """The head's input for the targets, and each layer's keys and values in turn. `trunks` hold the same."""
         family, kernels, slots = self.family, self.kernels, len(batch.tokens)
         padding = (0, bucket(slots) - slots if kernels.compiling == "graphs" else 0)
@@ -172,7 +183,7 @@ class FusedPath(PackedPath):
         rotations = {rope: rotation_for(family, rope, x, positions) for rope in {block.rope for block in self._blocks}}
         states = []
         with torch.autocast(x.device.type, enabled=False):
-            for index, (block, projections) in enumerate(zip(self._blocks, self._projections(flat), strict=True)):
+            for index, (block, projections) in enumerate(zip(self._blocks, layers, strict=True)):
                 past = [trunk[2 * index : 2 * index + 2] for trunk in trunks]
                 arguments = (x, batch, block, projections, rotations[block.rope], past)
                 if index < kernels.recompute_layers and torch.is_grad_enabled():
@@ -195,7 +206,7 @@ class FusedPath(PackedPath):
         slots, padding = len(batch.tokens), len(x) - len(batch.tokens)
         query, *own = (states[:slots] if padding else states for states in before(x, block.form, projections[0], by))
         key, value = (torch.cat(parts) for parts in zip(*past, own, strict=True)) if past else own
-        attended = tree_attention(query, key, value, batch.tree, block.attention, self.kernels).flatten(1)
+        attended = batch.attention(query, key, value, batch.tree, block.attention, self.kernels).flatten(1)
         if block is self._blocks[-1]:  # nothing reads this layer's other outputs
             x, attended, after = x[batch.target_slots], attended[batch.target_slots], halves("off")[1]
         elif padding:

@@ -47,6 +47,10 @@ class Network(nn.Module):
         """Cross-entropy summed over the batch's targets."""
         return self.path.loss(batch.to(self.device), self.dtype)
 
+    def scores(self, batch: Batch) -> Tensor:
+        """`[2, targets]`, without a gradient: each label's log-probability, and whether it is the likeliest token."""
+        return self.path.scores(batch.to(self.device), self.dtype)
+
     def logits(self, batch: Batch) -> Tensor:
         """`[targets, vocabulary]`"""
         return self.path.logits(batch.to(self.device))

@@ -1,6 +1,7 @@
 """Paths: the ways to run a micro-batch through a model. All give the stock model's result."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from launcher.data.batch import Batch
 from launcher.data.example import TokenSequence
 from launcher.models import tree_backend
 from launcher.models.families import Family
-from launcher.ops.loss import cross_entropy_sum
+from launcher.ops.loss import Product, cross_entropy_sum, scores_of, target_scores
 from launcher.ops.matrices import MatrixPair
 from launcher.plan.kernels import Kernels
 from launcher.spec.job import Packing
@@ -32,6 +33,10 @@ class Path(ABC):
     def settle(self) -> None:  # noqa: B027
         """No other path will be taken, so free what only they would need."""
 
+    def unchanging(self) -> AbstractContextManager[None]:
+        """No weight changes inside, and no gradient is taken, so what is derived from the weights may be kept."""
+        return nullcontext()
+
     @abstractmethod
     def logits(self, batch: Batch) -> Tensor:
         """`[targets, vocabulary]`"""
@@ -39,6 +44,10 @@ class Path(ABC):
     def loss(self, batch: Batch, dtype: torch.dtype) -> Tensor:
         """Cross-entropy summed over the targets, in fp32."""
         return F.cross_entropy(self.logits(batch).float(), batch.target_labels, reduction="sum")
+
+    def scores(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+        """`[2, targets]`, without a gradient: each label's log-probability, and whether it is the likeliest token."""
+        return scores_of(self.logits(batch).float(), batch.target_labels)
 
 
 class PaddedPath(Path):
@@ -88,22 +97,42 @@ class PackedPath(Path):
             # With no mask, transformers would guess at sequence boundaries from the positions.
             attention_mask=torch.ones_like(batch.tokens[None], dtype=torch.bool),
             use_cache=False,
-            prefix_tree=(batch.tree, self.kernels),
+            prefix_tree=(batch, self.kernels),
         )
         return output[0][0][batch.target_slots]
 
     def logits(self, batch: Batch) -> Tensor:
-        return self.family.logit_transform(self.family.head(self.hidden(batch)).float())
+        head, hidden = self.family.head, self.hidden(batch)
+        if self.head_matrix and type(head) is nn.Linear and not torch.is_grad_enabled():
+            return self.family.logit_transform(
+                self.head_matrix[0].times(hidden.to(head.weight.dtype), head.bias).float()
+            )
+        return self.family.logit_transform(head(hidden).float())
 
     def loss(self, batch: Batch, dtype: torch.dtype) -> Tensor:
         return self.head_loss(self.hidden(batch), batch.target_labels, dtype)
 
+    def scores(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+        if not self._head_is_products:
+            return super().scores(batch, dtype)
+        head, products = self.family.head, self._products(self.hidden(batch))
+        return target_scores(
+            products, head.bias, batch.target_labels, self.family.logit_transform, dtype, self.head_matrix
+        )
+
     def head_loss(self, hidden: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
         head, transform = self.family.head, self.family.logit_transform
-        if type(head) is not nn.Linear and not hasattr(head, "low_rank"):
+        if not self._head_is_products:
             return F.cross_entropy(transform(head(hidden).float()), labels, reduction="sum")
-        products = [(hidden, head.weight), *([head.low_rank(hidden)] if hasattr(head, "low_rank") else [])]
         compiled = self.kernels.compiling != "off"
         return cross_entropy_sum(
-            products, head.bias, labels, transform, dtype, first=self.head_matrix, compiled=compiled
+            self._products(hidden), head.bias, labels, transform, dtype, first=self.head_matrix, compiled=compiled
         )
+
+    @property
+    def _head_is_products(self) -> bool:
+        return type(self.family.head) is nn.Linear or hasattr(self.family.head, "low_rank")
+
+    def _products(self, hidden: Tensor) -> list[Product]:
+        head = self.family.head
+        return [(hidden, head.weight), *([head.low_rank(hidden)] if hasattr(head, "low_rank") else [])]

@@ -55,6 +55,8 @@ class Probe:
     forward: Forward
     batch: Batch
     on_all_ranks: Callable[[bool], bool] = bool
+    training: bool = True
+    """Whether gradients matter."""
 
     def choose_path(self, best: Packing, kernels: Kernels, fused: type[Path] | None = None) -> str | None:
         """Set the network's path. Returns why, if it packs worse than `best`."""
@@ -92,7 +94,7 @@ class Probe:
         if not (fused and kernels.fused):
             return
         allowed = TOLERANCE + 3 * stock
-        gradient = self._gradient()
+        gradient = self._gradient() if self.training else None
         eager = replace(kernels, compiling="off")
         for attempt in dict.fromkeys([kernels, eager, replace(eager, matrices="plain")]):
             name = f"The {fused.name} path ({attempt.matrices} weights, compiling {attempt.compiling})"
@@ -118,16 +120,16 @@ class Probe:
         )
 
     def _try_fused(
-        self, kind: type[Path], kernels: Kernels, expected: Tensor, allowed: float, gradient: Tensor
+        self, kind: type[Path], kernels: Kernels, expected: Tensor, allowed: float, gradient: Tensor | None
     ) -> str | None:
         self.network.take(kind(self.network.family, kernels))
-        error = self._rounding(expected)
+        problem = _excess("it differs from the stock model", self._rounding(expected), allowed)
+        if problem or gradient is None:
+            return problem
         tolerance = GRADIENT_TOLERANCE[self.network.dtype] * (1.5 if kernels.matrices == "fp8" else 1)
         # A graph is recorded on its second run, and replayed on its third.
         errors = [_distance([self._gradient()], [gradient]) for _ in range(3 if kernels.compiling == "graphs" else 1)]
-        return _excess("it differs from the stock model", error, allowed) or _excess(
-            "its gradient differs", max(errors), tolerance
-        )
+        return _excess("its gradient differs", max(errors), tolerance)
 
     def _try_flash(self) -> str | None:
         network, size = self.network, self.network.family.head_size

@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import cached_file
 
+from launcher.data.chat_template import TEMPLATE_TOKENS, built_in_template
 from launcher.errors import InputError, listing
 from launcher.files import file_digest, json_digest, read_json
 from launcher.spec.job import ModelSpec
@@ -123,10 +124,16 @@ class ModelSource:
         return model
 
     def _adapt_tokenizer(self) -> None:
-        self.tokenizer.add_tokens(self.spec.new_tokens, special_tokens=True)
-        self.added_ids = self.tokenizer.convert_tokens_to_ids(self.spec.new_tokens)
-        if self.spec.chat_template:
-            self.tokenizer.chat_template = read_typed(Path(self.spec.chat_template))
+        spec, tokenizer = self.spec, self.tokenizer
+        needed = [
+            token for token in TEMPLATE_TOKENS.get(str(spec.chat_template), ()) if token not in tokenizer.get_vocab()
+        ]
+        tokenizer.add_tokens(tokens := [*spec.new_tokens, *needed], special_tokens=True)
+        self.added_ids = tokenizer.convert_tokens_to_ids(tokens)
+        if spec.template_file:
+            tokenizer.chat_template = read_typed(Path(spec.template_file))
+        elif spec.chat_template:
+            tokenizer.chat_template = built_in_template(spec.chat_template, tokenizer)
 
     @contextmanager
     def _explained(self, what: str) -> Iterator[None]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from launcher.ops.attention import AttentionOptions, tree_attention
-from launcher.ops.tree import Tree
+from launcher.data.batch import Batch
+from launcher.ops.attention import AttentionOptions
 from launcher.plan.kernels import Kernels
 
 NAME = "prefix_tree"
@@ -39,7 +39,7 @@ def _attend(
     value: Tensor,
     attention_mask: Any,
     *,
-    prefix_tree: tuple[Tree, Kernels],
+    prefix_tree: tuple[Batch, Kernels],
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
@@ -50,11 +50,11 @@ def _attend(
         raise NotImplementedError("its attention mask is not a causal one")
     if unknown := [name for name, item in others.items() if isinstance(item, Tensor) and name not in _HARMLESS]:
         raise NotImplementedError(f"its attention takes {', '.join(unknown)}")
-    tree, kernels = prefix_tree
+    batch, kernels = prefix_tree
     options = AttentionOptions(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
     # Under autocast, rotary positions and norms leave queries and keys in fp32.
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    return tree_attention(query, key, value, tree, options, kernels)[None], None
+    return batch.attention(query, key, value, batch.tree, options, kernels)[None], None
 
 
 AttentionInterface.register(NAME, _attend)

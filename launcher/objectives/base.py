@@ -1,7 +1,7 @@
 """The Objective seam."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -37,3 +37,11 @@ class Objective(Stateful, ABC):
     @abstractmethod
     def losses(self, forward: Forward, batch: Batch) -> Iterator[Loss]:
         """One loss for each pass. Each is back-propagated before the next is asked for."""
+
+    @abstractmethod
+    def measure(self, forward: Forward, batch: Batch) -> dict[str, float]:
+        """Sums over a batch of held-out examples. They are added up over all batches and ranks."""
+
+    @abstractmethod
+    def scores(self, sums: Mapping[str, float]) -> dict[str, float]:
+        """The metrics, with `loss` among them."""

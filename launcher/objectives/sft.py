@@ -1,6 +1,7 @@
 """Supervised fine-tuning: cross-entropy on the supervised tokens."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 from launcher.data.batch import Batch
 from launcher.models.network import Forward
@@ -13,3 +14,12 @@ class Sft(Objective):
 
     def losses(self, forward: Forward, batch: Batch) -> Iterator[Loss]:
         yield Loss("loss", forward(lambda network: network.loss(batch)))
+
+    def measure(self, forward: Forward, batch: Batch) -> dict[str, float]:
+        log_probability, correct = forward(lambda network: network.scores(batch)).double().sum(1).tolist()
+        return {"loss": -log_probability, "correct": correct, "targets": len(batch.target_labels)}
+
+    def scores(self, sums: Mapping[str, float]) -> dict[str, float]:
+        loss = sums["loss"] / sums["targets"]
+        perplexity = math.inf if loss > 700 else math.exp(loss)
+        return {"loss": loss, "perplexity": perplexity, "token_accuracy": sums["correct"] / sums["targets"]}

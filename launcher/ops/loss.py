@@ -1,6 +1,6 @@
 """Cross-entropy and its gradient in one pass over chunks of targets, so that all logits never exist at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -32,6 +32,59 @@ Product = tuple[Tensor, Tensor]
 """Inputs `[targets, n]` and a weight `[vocabulary, n]`. The head's output is the sum of its products."""
 
 
+class _Head:
+    def __init__(
+        self, products: list[Product], bias: Tensor | None, dtype: torch.dtype, first: MatrixPair | None
+    ) -> None:
+        self.products = [(inputs.to(dtype), weight.to(dtype)) for inputs, weight in products]
+        self.matrices = [matrix_pair(weight) for _, weight in self.products]
+        self.matrices[0], self._bias = first or self.matrices[0], bias
+
+    def chunks(self) -> Iterator[tuple[int, int, Tensor]]:
+        """Where each chunk of targets starts and stops, and its logits."""
+        hidden = self.products[0][0]
+        count = max(1, -(-len(hidden) // LOSS_CHUNK_TARGETS[hidden.device.type]))
+        for start, stop in pairwise(len(hidden) * index // count for index in range(count + 1)):
+            logits = self.matrices[0][0].times(hidden[start:stop])
+            for inputs, weight in self.products[1:]:
+                logits.addmm_(inputs[start:stop], weight.T)
+            if self._bias is not None:
+                logits += self._bias
+            yield start, stop, logits
+
+
+def _in_rows(logits: Tensor, labels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    rows = CPU_ROWS_IN_FP32 if logits.is_cpu else max(1, len(logits))
+    return zip(logits.split(rows), labels.split(rows), strict=True)
+
+
+def scores_of(logits: Tensor, labels: Tensor) -> Tensor:
+    """`[2, targets]`: each label's log-probability, and whether it is the likeliest token."""
+    log_probabilities = logits.log_softmax(-1)
+    own = log_probabilities.gather(1, labels[:, None])[:, 0]
+    return torch.stack([own, likeliest(logits) == labels])
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    """NumPy's argmax is vectorised, and ten times as fast on a CPU."""
+    return torch.from_numpy(logits.detach().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+
+
+def target_scores(
+    products: list[Product],
+    bias: Tensor | None,
+    labels: Tensor,
+    transform: LogitTransform,
+    dtype: torch.dtype,
+    first: MatrixPair | None,
+) -> Tensor:
+    """As `scores_of`, a chunk at a time."""
+    with torch.no_grad(), torch.autocast(labels.device.type, enabled=False):
+        chunks = _Head(products, bias, dtype, first).chunks()
+        parts = (part for start, stop, logits in chunks for part in _in_rows(logits, labels[start:stop]))
+        return torch.cat([scores_of(transform(logits.float()), own) for logits, own in parts], 1)
+
+
 def cross_entropy_sum(
     products: list[Product],
     bias: Tensor | None,
@@ -47,19 +100,11 @@ def cross_entropy_sum(
     sources = [*(factor for product in products for factor in product), *([] if bias is None else [bias])]
     gradients = [torch.zeros_like(x, dtype=torch.float32) if training and x.requires_grad else None for x in sources]
     total = torch.zeros((), device=device)
-    chunks = max(1, -(-len(labels) // LOSS_CHUNK_TARGETS[device.type]))
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        cast = [(inputs.to(dtype), weight.to(dtype)) for inputs, weight in products]
-        matrices = [matrix_pair(weight) for _, weight in cast]
-        matrices[0] = first or matrices[0]
-        for start, stop in pairwise(len(labels) * index // chunks for index in range(chunks + 1)):
-            logits = matrices[0][0].times(cast[0][0][start:stop])
-            for inputs, weight in cast[1:]:
-                logits.addmm_(inputs[start:stop], weight.T)
-            if bias is not None:
-                logits += bias
-            rows = CPU_ROWS_IN_FP32 if device.type == "cpu" else max(1, len(logits))
-            for part in zip(logits.split(rows), labels[start:stop].split(rows), strict=True):
+        head = _Head(products, bias, dtype, first)
+        cast, matrices = head.products, head.matrices
+        for start, stop, logits in head.chunks():
+            for part in _in_rows(logits, labels[start:stop]):
                 # Detached, or a compiled kernel would depend on the sizes of what these are views of.
                 total += _kernel(compiled and training)(part[0].detach(), part[1].detach(), transform, training)
             for index, (inputs, _) in enumerate(cast):

@@ -28,16 +28,16 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.report = self.path / "run_report.json"
         self.stop_file = self.path / "STOP"
+        self.dropped_rows = self.path / "dropped_rows.jsonl"
+        self.predictions = self.path / "predictions"
         self.logs = self.path / "logs"
         self.checkpoints = self.path / "checkpoints"
 
     @classmethod
-    def around(cls, path: Path) -> "RunFolder":
+    def around(cls, path: Path) -> "RunFolder | None":
         """The run that `path` is, or whose result or checkpoint it is."""
         runs = (cls(folder) for folder in (path, *path.absolute().parents[:2]))
-        if not (run := next((run for run in runs if run.record.exists()), None)):
-            raise InputError(f"{path} is not part of a run folder, so it has no spec.")
-        return run
+        return next((run for run in runs if run.record.exists()), None)
 
     @property
     def is_run(self) -> bool:

@@ -31,6 +31,16 @@ WORKER = [sys.executable, str(Path(__file__).parents[1] / "run.py")]
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """What `zerolora eval` was asked."""
+
+    target: str
+    overrides: list[str]
+    test: bool = False
+    predictions: str | None = None
+
+
+@dataclass(frozen=True)
 class Work:
     arguments: list[str]
     variables: dict[str, str] = field(default_factory=dict)
@@ -38,6 +48,10 @@ class Work:
     @classmethod
     def training(cls, spec: JobSpec, *, restart: bool = False) -> Self:
         return cls(["--restart"] * restart, {SPEC_VARIABLE: json.dumps(as_written(spec))})
+
+    @classmethod
+    def scoring(cls, request: Scoring, scores_file: Path) -> Self:
+        return cls(["--scores-file", str(scores_file)], {SPEC_VARIABLE: json.dumps(vars(request))})
 
     def for_other_machines(self, launch: LaunchSpec) -> dict[str, str]:
         """Its variables and those of this shell that workers need. Some are secrets, so they go only down pipes."""

@@ -3,12 +3,12 @@
 import re
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
-from launcher.errors import suggest
 from launcher.spec.data import DataSpec
+from launcher.spec.evaluate import EvaluateSpec
 from launcher.spec.launch import LaunchSpec
 from launcher.spec.methods import LoraSpec, MethodSpec
 from launcher.spec.section import (
@@ -27,6 +27,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 TrainPrecision = Literal[Precision, "fp8"]
 Stage = Literal[0, 1, 2, 3]
 Offload = Literal["none", "optimizer", "all"]
+BuiltInTemplate = Literal["chatml", "plain"]
 Packing = Literal["packed", "padded", "single"]
 
 
@@ -39,8 +40,8 @@ class ModelSpec(Section):
     """Train with the base model's own dropout on."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
-    chat_template: AbsolutePath | None = None
-    """A Jinja file that replaces the tokenizer's chat template. It is exported with the result."""
+    chat_template: BuiltInTemplate | AbsolutePath | None = Field(None, union_mode="left_to_right")
+    """Replaces the tokenizer's chat template: a Jinja file, or one of ours. It is exported with the result."""
     template_date: date | None = None
     """For a chat template that prints the date. By default, the day on which the run began."""
     new_tokens: Names = []
@@ -51,6 +52,10 @@ class ModelSpec(Section):
     def _folder_is_absolute(cls, name: Any) -> Any:
         is_folder = isinstance(name, Path) or (isinstance(name, str) and name and Path(absolute(name)).is_dir())
         return absolute(str(name)) if is_folder else name
+
+    @property
+    def template_file(self) -> str | None:
+        return None if self.chat_template in get_args(BuiltInTemplate) else self.chat_template
 
 
 class ObjectiveSpec(Section):
@@ -143,13 +148,6 @@ class CheckpointSpec(Section):
     """How many of the newest checkpoints stay."""
 
 
-class EvaluateSpec(Section):
-    every_steps: Count | None = None
-    """Also score `data.eval` after every so many steps."""
-    best: str | None = Field(None, pattern=r"^([^/]+/)?(loss|perplexity)$")
-    """The result is the scored step with the lowest of this: `loss` on the first source, or `<source>/loss`."""
-
-
 class ExportSpec(Section):
     loralib_every_epoch: bool = False
     """Write `loralib/finetune_<epoch>.pt` after each epoch, counted from 0."""
@@ -199,11 +197,7 @@ class JobSpec(Section):
     def _consistent(self) -> Self:
         if self.export.loralib_every_epoch and self.method.type != "lora":
             raise ValueError(f'export.loralib_every_epoch needs method.type "lora", not "{self.method.type}"')
-        if (self.evaluate.every_steps or self.evaluate.best) and not self.data.eval:
-            raise ValueError("evaluate.every_steps or evaluate.best is set, but data.eval names nothing to score")
-        watched, names = (self.evaluate.best or "").rpartition("/")[0], [source.label for source in self.data.eval]
-        if watched and watched not in names:
-            raise ValueError(f'evaluate.best: data.eval has no source "{watched}". {suggest(watched, names)}')
+        self.evaluate.check_sets(self.data)
         self.output_dir = re.sub(r"\{(\w+)\.(\w+)\}", self._field_for_path, self.output_dir)
         return self
 

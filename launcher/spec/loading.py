@@ -10,11 +10,12 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from launcher.errors import InputError
+from launcher.files import matching_paths
 from launcher.spec.job import JobSpec
 from launcher.spec.settings import read_settings
 
 SpecLike = JobSpec | Mapping[str, Any] | str | Path
-SOURCE_LISTS = (["data", "train"], ["data", "eval"])
+SOURCE_LISTS = (["data", "train"], ["data", "eval"], ["data", "test"])
 
 
 def load_spec(spec: SpecLike, overrides: Sequence[str] = ()) -> JobSpec:
@@ -43,19 +44,18 @@ def as_written(spec: JobSpec) -> dict[str, Any]:
 def input_paths(spec: JobSpec) -> dict[str, str]:
     """The files that a spec names, by field."""
     paths = {
-        "model.chat_template": spec.model.chat_template,
+        "model.chat_template": spec.model.template_file,
         "method.init_from": getattr(spec.method, "init_from", None),
         "launch.hostfile": spec.launch.hostfile,
         "zero.config": spec.zero.config,
-        **{f"data.train.{index}": source.path for index, source in enumerate(spec.data.train)},
-        **{f"data.eval.{index}": source.path for index, source in enumerate(spec.data.eval)},
+        **{field: source.path for field, source in spec.data.sources.items()},
     }
     return {field: path for field, path in paths.items() if path}
 
 
 def check_files(spec: JobSpec) -> None:
     for field, path in input_paths(spec).items():
-        if not Path(path).exists():
+        if not Path(path).exists() and not (field.startswith("data.") and matching_paths(path)):
             raise InputError(f"{field}: {path} does not exist. Relative paths start at the working directory.")
 
 

@@ -1,5 +1,6 @@
 """The base class and field types that every section of the spec shares."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -21,6 +22,14 @@ def absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
+def _regular_expression(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+    return pattern
+
+
 def as_list(value: Any) -> Any:
     """Let one item stand for a list of one."""
     return value if isinstance(value, list | tuple) else [value]
@@ -32,6 +41,7 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_boolean)]
 AbsolutePath = Annotated[str, AfterValidator(absolute), BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
+Pattern = Annotated[str, Field(min_length=1), AfterValidator(_regular_expression)]
 Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)]
 
 

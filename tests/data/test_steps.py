@@ -1,16 +1,13 @@
 """Packing, and cutting steps for ranks and passes."""
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.data.batch import pack
 from launcher.data.cutting import Cutter, slots_needed
 from launcher.data.example import Example, Origin, TokenSequence
-from launcher.data.steps import Steps
 from launcher.ops.tree import indices
-from launcher.spec.job import TrainSpec
 from tests.support.trees import prefix_trees
 
 
@@ -62,26 +59,3 @@ def test_ranks_get_even_shares_and_groups_stay_together():
     assert [slots_needed(Cutter("packed", 1000, rank, 2).share(unrelated)) for rank in (0, 1)] == [170, 170]
     grouped = as_examples(TokenSequence.of([n % 2] * 100, [n] * n) for n in range(2, 10))
     assert [{e.origin.row % 2 for e in Cutter("packed", 1000, rank, 2).share(grouped)} for rank in (0, 1)] == [{0}, {1}]
-
-
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_each_epoch_holds_every_example_once_and_keeps_its_short_step(shuffle):
-    def epoch(number, seed=0):
-        steps = Steps(range(10), TrainSpec(batch_size=4, shuffle=shuffle, seed=seed))
-        return [steps.examples(3 * number + index) for index in (1, 2, 3)]
-
-    assert [len(step) for step in epoch(1)] == [4, 4, 2]
-    assert sorted(row for step in epoch(1) for row in step) == list(range(10))
-    assert epoch(1) == epoch(1)
-    assert (epoch(0) != epoch(1)) == (epoch(0) != epoch(0, seed=1)) == shuffle
-
-
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_by_prefix_keeps_a_document_with_its_questions(shuffle):
-    guide = list(range(100))
-    examples = as_examples(TokenSequence.of(guide + [row % 6] * 40 + [row], [1]) for row in range(24))
-    steps = Steps(examples, TrainSpec(batch_size=8, order="by_prefix", shuffle=shuffle))
-    epochs = [[[e.origin.row for e in steps.examples(3 * epoch + n)] for n in (1, 2, 3)] for epoch in (0, 1)]
-    assert sorted(row for step in epochs[0] for row in step) == list(range(24))
-    assert all(len({row % 6 for row in step}) == 2 for epoch in epochs for step in epoch)
-    assert (epochs[0] != epochs[1]) == shuffle

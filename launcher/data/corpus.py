@@ -1,0 +1,103 @@
+"""All the data of a job. Each part is tokenised when it is first asked for."""
+
+import json
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from launcher.data.cache import CachedSource, cached_source
+from launcher.data.formats import restore_format
+from launcher.data.formats.base import Format
+from launcher.data.limits import Limits
+from launcher.data.prompter import Prompter
+from launcher.data.sets import ExampleSet, overlap
+from launcher.errors import InputError
+from launcher.files import drafting
+from launcher.spec.data import HELD_OUT, DataSpec, Source
+
+log = logging.getLogger(__name__)
+
+
+class Corpus:
+    def __init__(self, spec: DataSpec, prompter: Prompter, limits: Limits) -> None:
+        self._spec, self._prompter, self._limits = spec, prompter, limits
+        self._read: dict[int, CachedSource] = {}
+
+    def read_all(self) -> None:
+        """So that one error covers the bad rows of every source."""
+        self._cached(list(self._spec.sources.values()))
+
+    @cached_property
+    def _training(self) -> tuple[ExampleSet, ExampleSet | None]:
+        whole = ExampleSet.of(self._cached(self._spec.train))
+        return whole.split(self._spec.eval_fraction) if self._spec.eval_fraction else (whole, None)
+
+    @property
+    def train(self) -> ExampleSet:
+        return self._training[0]
+
+    @cached_property
+    def eval(self) -> dict[str, ExampleSet]:
+        held_out = self._training[1] if self._spec.eval_fraction else None
+        return self._by_name(self._spec.eval) | ({HELD_OUT: held_out} if held_out else {})
+
+    @cached_property
+    def test(self) -> dict[str, ExampleSet]:
+        return self._by_name(self._spec.test)
+
+    @property
+    def scored(self) -> dict[str, ExampleSet]:
+        """Under names for messages."""
+        parts = {"data.eval": self.eval, "data.test": self.test}
+        return {f"{name} ({part})": examples for part, sets in parts.items() for name, examples in sets.items()}
+
+    @cached_property
+    def formats(self) -> list[Format]:
+        """Of the training sources."""
+        return [restore_format(form, self._prompter) for form in self.train.each("form")]
+
+    def stop_ids(self, examples: ExampleSet) -> list[int]:
+        """The tokens that end its answers."""
+        chat = (restore_format(form, self._prompter).chat for form in examples.each("form"))
+        usual = [self._prompter.stop_id(chat=flag) for flag in chat]
+        return list(dict.fromkeys([*usual, *(id_ for ids in examples.each("stop_ids") for id_ in ids)]))
+
+    def warn_of_overlap(self) -> None:
+        for name, examples in self.scored.items():
+            if count := overlap(examples, self.train, "whole_key"):
+                log.warning("%d rows of %s are also trained on, so its scores will look too good.", count, name)
+
+    def write_dropped(self, path: Path) -> None:
+        """No file if no row was dropped."""
+        sources = [cached for cached in self._read.values() if cached.summary["too_long"] or cached.summary["invalid"]]
+        if not sources:
+            path.unlink(missing_ok=True)
+            return
+        with drafting(path) as draft, draft.open("w", encoding="utf-8") as file:
+            for error in (error for cached in sources for error in cached.rejected()):
+                origin = error.origin
+                print(json.dumps({"file": origin.file, origin.unit: origin.row, "reason": error.problem}), file=file)
+        log.info("The dropped rows are listed in %s.", path)
+
+    def _by_name(self, sources: Sequence[Source]) -> dict[str, ExampleSet]:
+        return {cached.source.label: ExampleSet.of([cached]) for cached in self._cached(sources)}
+
+    def _cached(self, sources: Sequence[Source]) -> list[CachedSource]:
+        problems = []
+        for source in (source for source in sources if id(source) not in self._read):
+            try:
+                cached = self._read[id(source)] = cached_source(source, self._prompter, self._limits)
+            except InputError as error:
+                problems.append(str(error))
+                continue
+            counts = {
+                f"dropped %d examples of over {self._limits.max_length} tokens": cached.summary["too_long"],
+                "dropped %d rows that cannot be used": cached.summary["invalid"],
+                "truncated %d examples that are too long": cached.index["was_cut"].sum(),
+            }
+            for fate in (fate % count for fate, count in counts.items() if count):
+                log.warning("%s: %s.", source.location, fate)
+        if problems:
+            raise InputError("\n".join(dict.fromkeys(problems)))
+        return [self._read[id(source)] for source in sources]

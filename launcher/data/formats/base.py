@@ -1,0 +1,74 @@
+"""The Format seam."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from launcher.data.chat_template import Text
+from launcher.data.example import Example, Origin
+from launcher.data.prompter import Prompter
+from launcher.data.rows import Row
+from launcher.spec.data import Source
+
+TYPED = Origin("the prompt", 1)
+Columns = tuple[str, ...]
+
+
+class Format(ABC):
+    name: ClassVar[str]
+    columns: ClassVar[tuple[Columns, ...]] = ()
+    """A row with all the columns of one of these groups can be read in this format."""
+    telling: ClassVar[tuple[Columns, ...]] = ()
+    """The groups that leave no doubt. The others also turn up as extras, and count only where none of these fits."""
+    limit_counts_examples: ClassVar[bool] = False
+    has_answers: ClassVar[bool] = True
+
+    def __init__(self, prompter: Prompter, source: Source, max_length: int | None = None) -> None:
+        """`source.split` is the split that was found. `max_length` is the spec's, for formats that cut to length."""
+        self.prompter, self.source, self.max_length = prompter, source, max_length
+
+    @classmethod
+    def columns_of(cls, row: Row) -> Columns | None:
+        return next((group for group in cls.columns if row.has(group)), None)
+
+    @classmethod
+    def claims(cls, row: Row) -> bool:
+        """Whether a first row with the format's columns is enough to choose it."""
+        return True
+
+    def nearest_columns(self, row: Row) -> Columns:
+        return self.columns_of(row) or max(self.columns, key=lambda group: sum(row.has([name]) for name in group))
+
+    def has_prompt(self, row: Row) -> bool:
+        """Whether `text` would find its columns."""
+        return any(row.has(group[:1]) for group in self.columns)
+
+    @property
+    def chat(self) -> bool:
+        """Whether prompts go through the chat template."""
+        return False
+
+    @property
+    def form(self) -> dict[str, Any]:
+        """What `restore_format` needs to write prompts as this format does: its name, and fields of the source."""
+        return {"format": self.name}
+
+    @abstractmethod
+    def examples(self, row: Row) -> list[Example]: ...
+
+    def text(self, prompt: str | Row, answer: str | None = None) -> Text:
+        """A typed prompt, or a row's, in the form that was trained."""
+        return Text(prompt if isinstance(prompt, str) else prompt.text("prompt"), answer or "")
+
+
+def notes_of(row: Row, answer: str) -> dict[str, Any]:
+    """What scoring needs beyond the tokens: every right answer, and the groups that the row belongs to."""
+    if len(row.cells) == 1:
+        return {"references": [answer]}
+    cell = row.get("references")
+    more = row.nested("references") if isinstance(cell, str) and cell.startswith('["') else cell
+    texts = [str(item) for item in (more if isinstance(more, list) else [more]) if isinstance(item, str | int | float)]
+    notes: dict[str, Any] = {"references": list(dict.fromkeys([answer, *texts]))}
+    for name in ("id", "task", "category"):
+        if isinstance(cell := row.get(name), str | int | float):
+            notes[name] = str(cell)
+    return notes

@@ -1,0 +1,166 @@
+"""Greedy answers to many prompts, in groups of like length."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from launcher.data.batch import Batch, next_tokens
+from launcher.data.example import Example, Origin, TokenSequence
+from launcher.errors import InputError
+from launcher.evaluation.runner import Runner
+from launcher.models.network import Forward
+from launcher.models.source import context_of
+from launcher.ops.key_values import Extending, Filling, KeyValues
+from launcher.ops.loss import likeliest
+
+Ids = list[int]
+MOST_ROWS, STOCK_ROWS = 256, 16
+CPU_CACHE_BYTES = 1 << 30
+# A model's own generation config may hold any of these, and they act on greedy answers too.
+_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Where an answer ends."""
+
+    stop_ids: Sequence[int]
+    max_new_tokens: int
+    context: int | None
+
+    def room(self, prompt: Ids) -> int:
+        if self.context is None:
+            return self.max_new_tokens
+        if len(prompt) >= self.context:
+            raise InputError(f"A prompt has {len(prompt)} tokens, and the model's context is {self.context}.")
+        return min(self.max_new_tokens, self.context - len(prompt))
+
+
+def generate(runner: Runner, prompts: Sequence[Ids], stop_ids: Sequence[int], max_new_tokens: int) -> list[Ids]:
+    """Each answer without its stop token. Every rank must make the call, with the same prompts, and gets them all."""
+    network, ranks = runner.network, runner.ranks
+    limit = Limit(stop_ids, max_new_tokens, context_of(network.model.config))
+    longest = max(len(prompt) + limit.room(prompt) for prompt in prompts)
+    own = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))[ranks.rank :: ranks.count]
+    answers: list[Ids] = []
+    with runner.passes(lambda filler: _likeliest(runner.forward, filler)) as forward:
+        if network.path.packing == "packed":
+            most_rows = 1 if network.family.packing_limit(longest) else MOST_ROWS
+            for group in _groups([prompts[index] for index in own], limit, most_rows, _cache_tokens(runner)):
+                answers += _with_cache(runner, forward, group, limit)
+        else:
+            most_rows = STOCK_ROWS if network.path.packing == "padded" else 1
+            for group in _groups([prompts[index] for index in own], limit, most_rows):
+                answers += (_without_cache if runner.filler else _by_stock)(runner, forward, group, limit)
+    found = dict(pair for share in ranks.gather(list(zip(own, answers, strict=True))) for pair in share)
+    return [found[index] for index in range(len(prompts))]
+
+
+def _groups(prompts: list[Ids], limit: Limit, most_rows: int, most_tokens: float = torch.inf) -> Iterator[list[Ids]]:
+    """`prompts` are sorted by length."""
+    group: list[Ids] = []
+    for prompt in prompts:
+        width = len(prompt) + limit.room(prompt)
+        if group and (len(group) == most_rows or (len(group) + 1) * width > most_tokens):
+            yield group
+            group = []
+        group.append(prompt)
+    if group:
+        yield group
+
+
+def _cache_tokens(runner: Runner) -> int:
+    network, config = runner.network, runner.network.family.config
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    token_bytes = 2 * len(network.family.layers) * heads * network.family.head_size * network.dtype.itemsize
+    if network.device.type != "cuda":
+        return int(CPU_CACHE_BYTES // token_bytes)
+    unused = torch.cuda.memory_reserved(network.device) - torch.cuda.memory_allocated(network.device)
+    return int((torch.cuda.mem_get_info(network.device)[0] + unused) // 3 // token_bytes)
+
+
+def _likeliest(forward: Forward, batch: Batch) -> list[int]:
+    return forward(lambda network: likeliest(network.logits(batch).float())).tolist()
+
+
+def _passes(runner: Runner, prompts: Sequence[Ids]) -> Iterator[tuple[list[int], Batch]]:
+    """Micro-batches whose one target for each prompt is its next token, and which prompts those are."""
+    examples = [Example((TokenSequence.of(prompt, prompt[-1:]),), Origin("", 0)) for prompt in prompts]
+    rows = {example.sequences[0]: row for row, example in enumerate(examples)}
+    for batch in runner.cutter.micro_batches(examples):
+        yield [rows[sequence] for sequence in batch.sequences], batch
+
+
+class _Answers:
+    def __init__(self, prompts: list[Ids], limit: Limit) -> None:
+        self.ids: list[Ids] = [[] for _ in prompts]
+        self.open = set(range(len(prompts)))
+        self._room, self._stop_ids = [limit.room(prompt) for prompt in prompts], set(limit.stop_ids)
+
+    def extend(self, rows: Collection[int], tokens: Collection[int]) -> None:
+        for row, token in zip(rows, tokens, strict=True):
+            if row in self.open and token not in self._stop_ids:
+                self.ids[row].append(token)
+            if token in self._stop_ids or len(self.ids[row]) == self._room[row]:
+                self.open.discard(row)
+
+
+def _with_cache(runner: Runner, forward: Forward, prompts: list[Ids], limit: Limit) -> list[Ids]:
+    """Common prefixes are read once, and rows that have ended leave the group."""
+    store, answers = KeyValues([len(prompt) for prompt in prompts], runner.network.device), _Answers(prompts, limit)
+    for rows, batch in _passes(runner, prompts):
+        answers.extend(rows, _likeliest(forward, replace(batch, attention=Filling(store, rows, batch.paths))))
+    rows = list(range(len(prompts)))
+    while answers.open:
+        # To drop rows copies all the others, so it waits until that pays.
+        if store.is_full or len(rows) - len(answers.open) > len(rows) // 4:
+            store.keep([place for place, row in enumerate(rows) if row in answers.open])
+            rows = [row for row in rows if row in answers.open]
+        last = [(answers.ids[row] or prompts[row])[-1] for row in rows]
+        positions = [len(prompts[row]) + len(answers.ids[row]) - 1 for row in rows]
+        answers.extend(rows, _likeliest(forward, next_tokens(last, positions, Extending(store))))
+    return answers.ids
+
+
+def _without_cache(runner: Runner, forward: Forward, prompts: list[Ids], limit: Limit) -> list[Ids]:
+    """For sharded weights on a path that has no cache of ours: each token reads all before it again."""
+    answers = _Answers(prompts, limit)
+    while going := sorted(answers.open):
+        for places, batch in _passes(runner, [prompts[row] + answers.ids[row] for row in going]):
+            answers.extend([going[place] for place in places], _likeliest(forward, batch))
+    return answers.ids
+
+
+def _by_stock(runner: Runner, forward: Forward, prompts: list[Ids], limit: Limit) -> list[Ids]:
+    answers: list[Ids] = []
+
+    def computation(network: Any) -> Tensor:
+        answers.extend(stock_answers(network.model, prompts, limit, {}))
+        return torch.zeros(())
+
+    forward(computation)
+    return answers
+
+
+def stock_answers(model: Any, prompts: list[Ids], limit: Limit, options: dict[str, Any]) -> list[Ids]:
+    """By the `generate` of transformers. With `options`, the model's own generation config applies too."""
+    rooms, width = {limit.room(prompt) for prompt in prompts}, max(map(len, prompts))
+    # A model with attention of its own may ignore the mask that padding needs, and a prompt near the end of the
+    # context would cut the others' answers short.
+    if len(prompts) > 1 and (len(rooms) > 1 or not model._can_set_attn_implementation()):
+        return [stock_answers(model, [prompt], limit, options)[0] for prompt in prompts]
+    # Padded with its own first token, so that a penalty on repetition sees nothing new.
+    ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
+    stops = list(limit.stop_ids)
+    settings = {"eos_token_id": stops, "pad_token_id": stops[0]} | (
+        {"do_sample": False} | options if options else _GREEDY
+    )
+    if "attention_mask" in signature(model.forward).parameters:
+        settings["attention_mask"] = mask
+    rows = model.generate(input_ids=ids, max_new_tokens=rooms.pop(), **settings)[:, width:].tolist()
+    return [row[: next((place for place, id_ in enumerate(row) if id_ in stops), len(row))] for row in rows]
