@@ -72,7 +72,7 @@ class Prompter:
         """Where the turn ends, if the first `limit` tokens of a later sequence start with all of it."""
         if later[: len(prompt)] != prompt or not (closing := self._boundaries.get(self._stop_of(turn))):
             return None
-        whole = self._encode_chat(turn.prompt + turn.answer.removesuffix(closing) + closing)
+        whole = self.prompt_ids(Text(turn.prompt + turn.answer.removesuffix(closing) + closing, "", turn.chat))
         return len(whole) if len(prompt) < len(whole) <= limit and later[: len(whole)] == whole else None
 
     def decode(self, ids: list[int], *, after: list[int]) -> str:

@@ -164,7 +164,7 @@ def test_a_call_ends_in_the_token_that_the_template_ends_it_with(tmp_path):
         (calling(SAY, {}, "wait"), templates.LLAMA3, "cannot express text beside a tool call"),
         (chat("a", "b", system="be"), tiny.CHATML.replace("messages", "messages if m.role != 'system'"), "the system"),
         ({"messages": [{"role": "assistant", "content": "b", "reasoning": "c"}]}, tiny.CHATML, "express reasoning"),
-        ({"messages": chat("a", "b")["messages"][::-1]}, templates.GEMMA, "roles must alternate"),
+        ({"messages": chat("a")["messages"] + chat("a", "b")["messages"]}, templates.GEMMA, "roles must alternate"),
         (calling(SAY, "{text: 1}"), None, '"arguments" in message 2 is not valid JSON'),
         (chat("a"), None, "no assistant turn"),
         (chat("a", None), None, '"content" is null'),
