@@ -94,8 +94,9 @@ class Inputs:
         """Tokenises the data, and tries the method on a model without weights."""
         corpus, evaluate = self.corpus, self.spec.evaluate
         corpus.read_all()
-        corpus.warn_of_overlap()
-        check_scorable(evaluate, corpus.scored, corpus.eval.get(evaluate.best_set or next(iter(corpus.eval), "")))
+        watched = corpus.eval[evaluate.best_set or next(iter(corpus.eval))] if evaluate.best else None
+        corpus.check_overlap(watched)
+        check_scorable(evaluate, corpus.scored, watched)
         family = family_of(self.source.skeleton())
         untrained = self.source.token_names(self.grow(family, Tensor.detach))
         method = make_method(self.spec.method)

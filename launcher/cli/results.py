@@ -25,6 +25,8 @@ def evaluate(
     """Score each source in data.eval."""
     if predictions and predictions.exists():
         raise InputError(f"--predictions: {predictions} exists already. Remove it, or name a new file.")
+    if predictions:
+        predictions.parent.mkdir(parents=True, exist_ok=True)
     scores = api.evaluate(
         Scoring(str(spec_or_run), overrides or [], test, str(predictions) if predictions else None), nproc
     )

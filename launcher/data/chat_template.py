@@ -106,6 +106,15 @@ class ChatTemplate:
                 return turns
         return [self._turn(conversation, index) for index in conversation.supervised]
 
+    def spoken(self, answer: str) -> str:
+        """An answer without its reasoning, and without what the template writes before any answer."""
+        answer = answer.rpartition("</think>")[2]
+        return (answer.rpartition(self._opening)[2] if self._opening else answer).strip()
+
+    @cached_property
+    def _opening(self) -> str:
+        return self.turns(Conversation([_QUESTION], []).with_answer(_MARK))[0].answer.partition(_MARK)[0].strip()
+
     def _checked(self, conversation: Conversation) -> "_Outline | None":
         if isinstance(found := self._tried(conversation.shape()), str):
             raise ChatError(f"the chat template cannot express {found}, which would be left out")
@@ -133,7 +142,9 @@ class ChatTemplate:
         messages, tools = conversation.messages, conversation.tools
         prompt, whole = self._render(messages[:index], tools, opening=True), self._render(messages[: index + 1], tools)
         written = whole[len(prompt) :] if whole.startswith(prompt) else self._written_apart(messages[index], prompt)
-        tail = self.turn_end[1]
+        tail, content = self.turn_end[1], messages[index]["content"]
+        if "</think>" in content and not all(part.strip() in written for part in re.split("</?think>", content)):
+            raise ChatError("the chat template cannot express reasoning in this form, which would be left out")
         if written.endswith(tail):
             return Text(prompt, written.removesuffix(tail), chat=True)
         last = next(((text, id_) for text, id_ in self._added.items() if written.rstrip().endswith(text)), None)
@@ -154,6 +165,7 @@ class ChatTemplate:
         answer, reasoning = message["content"], message.get("reasoning_content")
         if prompt.rstrip().endswith("<think>"):  # the prompt has opened the reasoning already
             thought = answer if reasoning is None else f"{reasoning}\n</think>\n\n{answer}"
+            thought = thought if "</think>" in thought else f"\n</think>\n\n{thought}"
             answer = thought.removeprefix("<think>").lstrip("\n") if thought.startswith("<think>") else thought
         return str(answer) + self.turn_end[1]
 

@@ -10,14 +10,14 @@ from xxhash import xxh3_64_intdigest
 
 from launcher.data.example import Example, Unit
 from launcher.data.formats.base import Format
-from launcher.data.limits import Limits, TooLong
+from launcher.data.limits import Limits
 from launcher.data.rows import Row, RowError
 
 UNITS: tuple[Unit, ...] = get_args(Unit)
 INDEX = np.dtype(
     [
-        ("prompt_key", np.uint64),  # a hash of the prompt of its conversation's last answer
-        ("whole_key", np.uint64),  # and of that answer too
+        ("prompt_key", np.uint64),  # a hash of its conversation's first prompt
+        ("whole_key", np.uint64),  # and of all of it
         ("row", np.int64),
         ("file", np.int32),
         ("tokens", np.int32),
@@ -64,31 +64,47 @@ class Chunker:
                 if isinstance(row, RowError):
                     raise row
                 found = self.format.examples(row)
-                for example in found:
-                    self.limits.check(example)
+                fitted = [one if isinstance(one, RowError) else self.limits.fitted(one) for one in found]
             except RowError as error:
                 rejected.append(error)
                 continue
-            fitted = [self.limits.fitted(example) for example in found]
-            rejected += [one for one in fitted if isinstance(one, TooLong)]
-            examples += [one for one in fitted if isinstance(one, Example)]
+            failed = [one for one in fitted if isinstance(one, RowError)]
+            if failed and any(isinstance(one, Example) and one.follows for one in found):
+                rejected.append(failed[-1])  # a conversation stays or goes as a whole
+            else:
+                rejected += failed
+                examples += [one for one in fitted if isinstance(one, Example)]
         chunk = Chunk(self._index(examples), rejected, sum(row.size for row in rows if isinstance(row, Row)))
         if examples:
             self._fill(chunk, examples)
         return chunk
 
     def _index(self, examples: list[Example]) -> np.ndarray:
-        entries, keys, goes_on = [], (0, 0), False
-        for example in reversed(examples):
-            if not goes_on:
-                last = example.sequences[-1]
-                whole, start = xxh3_64_intdigest(last.ids.data), last.last_answer.start
-                keys = xxh3_64_intdigest(last.ids[:start].data) if start > 1 else whole, whole
-            origin, goes_on = example.origin, example.follows
+        entries = []
+        for example in examples:
+            first, origin = example.sequences[0], example.origin
+            whole = xxh3_64_intdigest(example.sequences[-1].ids.data)
+            prompt = xxh3_64_intdigest(first.ids[:start].data) if (start := first.answer_start) > 1 else whole
             targets = sum(np.count_nonzero(sequence.supervised) for sequence in example.sequences)
             place = origin.row, self.files[origin.file]
-            entries.append((*keys, *place, example.tokens, targets, UNITS.index(origin.unit), goes_on, example.was_cut))
-        return np.array(entries[::-1], INDEX)
+            entries.append(
+                (
+                    prompt,
+                    whole,
+                    *place,
+                    example.tokens,
+                    targets,
+                    UNITS.index(origin.unit),
+                    example.follows,
+                    example.was_cut,
+                )
+            )
+        index = np.array(entries, INDEX)
+        starts = np.flatnonzero(~index["follows"])
+        conversation = np.cumsum(~index["follows"]) - 1
+        index["prompt_key"] = index["prompt_key"][starts[conversation]]
+        index["whole_key"] = index["whole_key"][np.r_[starts[1:], len(index)][conversation] - 1]
+        return index
 
     def _fill(self, chunk: Chunk, examples: list[Example]) -> None:
         sequences = [sequence for example in examples for sequence in example.sequences]

@@ -14,9 +14,11 @@ from launcher.data.prompter import Prompter
 from launcher.data.sets import ExampleSet, overlap
 from launcher.errors import InputError
 from launcher.files import drafting
-from launcher.spec.data import HELD_OUT, DataSpec, Source
+from launcher.spec.data import HELD_OUT, DataSpec, Source, plain
 
 log = logging.getLogger(__name__)
+
+_MEANINGFUL = ("system", "context", "history", "tools", "messages", "conversations", "choices", "options")
 
 
 class Corpus:
@@ -59,11 +61,17 @@ class Corpus:
 
     def stop_ids(self, examples: ExampleSet) -> list[int]:
         """The tokens that end its answers."""
-        chat = (restore_format(form, self._prompter).chat for form in examples.each("form"))
-        usual = [self._prompter.stop_id(chat=flag) for flag in chat]
+        usual = [self._prompter.stop_id(chat=chat) for chat in examples.each("chat")]
         return list(dict.fromkeys([*usual, *(id_ for ids in examples.each("stop_ids") for id_ in ids)]))
 
-    def warn_of_overlap(self) -> None:
+    def check_overlap(self, watched: ExampleSet | None) -> None:
+        """`watched` is the set that picks the best checkpoint."""
+        for name, examples in self.test.items() if watched else ():
+            if watched and 2 * overlap(examples, watched, "whole_key") > len(examples.keys("whole_key")):
+                raise InputError(
+                    f"evaluate.best would be chosen on the rows of {name} in data.test. Name other rows in data.eval, "
+                    "or set data.eval_fraction in its place."
+                )
         for name, examples in self.scored.items():
             if count := overlap(examples, self.train, "whole_key"):
                 log.warning("%d rows of %s are also trained on, so its scores will look too good.", count, name)
@@ -98,6 +106,8 @@ class Corpus:
             }
             for fate in (fate % count for fate, count in counts.items() if count):
                 log.warning("%s: %s.", source.location, fate)
+            if unused := [name for name in cached.summary["unused_columns"] if plain(name) in _MEANINGFUL]:
+                log.warning("%s: its format does not use %s. A template can.", source.location, ", ".join(unused))
         if problems:
             raise InputError("\n".join(dict.fromkeys(problems)))
         return [self._read[id(source)] for source in sources]

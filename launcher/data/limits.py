@@ -30,7 +30,7 @@ class Limits:
         length = self.max_length or DEFAULT_BLOCK_TOKENS
         return length if self.is_stated else min(length, DEFAULT_BLOCK_TOKENS)
 
-    def check(self, example: Example) -> None:
+    def _check(self, example: Example) -> None:
         for sequence in example.sequences:
             if b"\1" not in sequence.supervised.tobytes():
                 raise RowError(example.origin, "there is no token to learn from. Mend or remove the row.")
@@ -39,6 +39,7 @@ class Limits:
 
     def fitted(self, example: Example) -> Example | TooLong:
         """The example itself, or a shorter one, if `overflow` allows either."""
+        self._check(example)
         longest = max(map(len, example.sequences))
         if self.max_length is None or longest <= self.max_length:
             return example

@@ -1,6 +1,7 @@
 """Which files a source's path stands for."""
 
 import logging
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,9 +15,9 @@ from launcher.spec.settings import read_typed
 
 log = logging.getLogger(__name__)
 
-_VALIDATION = ("validation", "valid", "dev", "val", "eval")
-_SPLIT_WORDS = ("train", *_VALIDATION, "test")
-_NOT_DATA = re.compile(r"readme|licen[cs]e|dataset_infos?\.json|~\$|__macosx|\.", re.IGNORECASE)
+_VALIDATION = ("validation", "valid", "dev", "val", "eval", "heldout", "holdout")
+_SPLIT_WORDS = {word: word for word in ("train", *_VALIDATION, "test")} | {"training": "train", "testing": "test"}
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?$|dataset_infos?\.json|~\$|__macosx|\.", re.IGNORECASE)
 _TASK_LIST = "_tasks.txt"
 
 
@@ -51,12 +52,12 @@ def locate(source: Source) -> Located:
         raise InputError(f"{path} matches no file. Relative paths start at the working directory.")
     if unknown := next((file for file in files if not container_of(file)), None):
         raise InputError(f"{unknown}: a data file's name must end in {', '.join(CONTAINERS)}, with or without .gz.")
-    return Located(files, source.split)
+    return _of_split(source, Path(os.path.commonpath(files)), files)
 
 
 def _in_folder(source: Source, folder: Path) -> Located:
     if (folder / "dataset_dict.json").exists():
-        split = choose_split(source, read_json(folder / "dataset_dict.json")["splits"])
+        split = choose_split(source, read_json(folder / "dataset_dict.json").get("splits", ()))
         return Located(_in_folder(source, folder / split).files, split)
     if (folder / "state.json").exists() and (folder / "dataset_info.json").exists():
         return Located(
@@ -73,17 +74,22 @@ def _in_folder(source: Source, folder: Path) -> Located:
         raise InputError(f"{folder} holds no data file. Their names end in {', '.join(CONTAINERS)}.")
     if others := [str(name) for name in visible if not container_of(name)]:
         log.warning("%s: these are not data files, and are left out: %s.", folder, listing(others))
+    return _of_split(source, folder, [folder / name for name in files])
+
+
+def _of_split(source: Source, folder: Path, files: list[Path]) -> Located:
+    """Otherwise a folder with train.jsonl and test.jsonl would be trained on both."""
     splits: dict[str, list[Path]] = {}
-    for name in files:
-        words = re.findall(r"[a-z]+", str(name).lower())
-        splits.setdefault(next((word for word in words if word in _SPLIT_WORDS), ""), []).append(folder / name)
-    # Otherwise a folder with train.jsonl and test.jsonl would be trained on both.
-    if "train" in splits and splits.keys() - {"train", ""}:
-        splits["train"] = sorted(splits["train"] + splits.pop("", []))
-        split = choose_split(source, splits)
-        log.info("%s has splits, and %s is read.", folder, split)
-        return Located(splits[split], split)
-    return Located([folder / name for name in files], source.split)
+    for file in files:
+        words = (word for part in file.relative_to(folder).parts[::-1] for word in re.findall(r"[a-z]+", part.lower()))
+        splits.setdefault(next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), ""), []).append(file)
+    if unnamed := splits.pop("", None):
+        splits["train"] = sorted(splits.get("train", []) + unnamed)
+    if len(splits) < 2 or (source.split == "train" and "train" not in splits):
+        return Located(files, source.split)
+    split = choose_split(source, splits)
+    log.info("%s has the splits %s, and %s is read.", source.location, listing(splits), split)
+    return Located(splits[split], split)
 
 
 def _task_folder(task_list: Path) -> Path | None:

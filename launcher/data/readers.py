@@ -78,7 +78,8 @@ class Reader:
         return row.has(self._renamed) if self._renamed else self._usable(row)
 
     def _rename(self, row: Row, *, checking: bool) -> None:
-        if checking and not any(row.has([old]) for old in self._renamed):
+        missing = [new for old, new in self._renamed.items() if checking and not row.has([old])]
+        if len(missing) == len(self._renamed) or any(row.has([new]) for new in missing):
             raise InputError(
                 f'{row.origin}: "columns" renames {listing(self._renamed)}, but the row has {listing(row.cells)}. '
                 'Write each as "the name in the file": "the new name".'

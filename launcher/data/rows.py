@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from decimal import Decimal, InvalidOperation
 from functools import lru_cache
 from typing import Any, Self
 
@@ -169,8 +170,9 @@ class Row:
         if isinstance(wanted, str):
             return text == wanted
         try:  # a spreadsheet may write a decimal comma, which cannot be a thousands mark unless three digits follow
-            return float(text if len(text.partition(",")[2].strip()) == 3 else text.replace(",", ".")) == wanted
-        except ValueError:
+            number = Decimal(text if len(text.partition(",")[2].strip()) == 3 else text.replace(",", "."))
+            return number == Decimal(str(wanted))
+        except InvalidOperation:
             return False
 
 

@@ -69,7 +69,12 @@ def tokenise(reader: Reader, prompter: Prompter, limits: Limits, folder: Path) -
             show(chunk.size, summary.counts["examples"])
             if summary.counts["errors"] >= MOST_ERRORS or (most and summary.counts["examples"] >= most):
                 break
-    facts = {"form": format_.form, "has_answers": format_.has_answers, "unused_columns": _unused(format_, first)}
+    facts = {
+        "form": format_.form,
+        "chat": format_.chat,
+        "has_answers": format_.has_answers,
+        "unused_columns": _unused(format_, first),
+    }
     kept = {"examples": min(most or summary.counts["examples"], summary.counts["examples"])}
     write_json(folder / SUMMARY, summary.to_json() | facts | kept)
 

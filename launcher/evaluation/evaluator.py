@@ -68,8 +68,8 @@ class Evaluator:
         def judged() -> Scores:
             with ExitStack() as stack:
                 draft = stack.enter_context(drafting(predictions)) if predictions else None
-                file = stack.enter_context(draft.open("w", encoding="utf-8")) if draft else None
-                return {name: self._judged(name, pairs, file) for name, pairs in answers.items()}
+                file = stack.enter_context(draft.open("w", encoding="utf-8", errors="replace")) if draft else None
+                return {name: self._judged(name, sets[name], pairs, file) for name, pairs in answers.items()}
 
         for name, more in runner.ranks.on_first(judged).items() if answers else ():
             scores[name] |= more
@@ -100,10 +100,17 @@ class Evaluator:
         log.info("Generated %d answers in %.2f s.", len(found), time.monotonic() - started)
         return list(zip(asked, found, strict=True))
 
-    def _judged(self, name: str, pairs: Sequence[tuple[Example, Ids]], file: TextIO | None) -> dict[str, float]:
+    def _judged(
+        self, name: str, examples: ExampleSet, pairs: Sequence[tuple[Example, Ids]], file: TextIO | None
+    ) -> dict[str, float]:
         if not pairs:
             return {}
-        answers = [Answer(self.prompter.decode(ids, after=_prompt(one)), self._references(one)) for one, ids in pairs]
+        generated = [self.prompter.decode(ids, after=_prompt(example)) for example, ids in pairs]
+        spoken = self.prompter.template.spoken if any(examples.each("chat")) else str
+        answers = [
+            Answer(spoken(text), [*map(spoken, self._references(example))])
+            for text, (example, _) in zip(generated, pairs, strict=True)
+        ]
         judge = Judge(self.spec, [answer.references[0] for answer in answers])
         each = [judge.each(answer) for answer in answers]
         scores = judge.over(answers, each) | {"gen_len": fmean(len(ids) for _, ids in pairs)}
@@ -116,10 +123,11 @@ class Evaluator:
                 own = judge.over([answers[place] for place in places], [each[place] for place in places])
                 taken = f"{next(iter(own))}_for_{group}" in scores  # by a task of the same name
                 scores |= {f"{metric}_for_{f'{kind}_' * taken}{group}": value for metric, value in own.items()}
-        for (example, _), answer, own in zip(pairs, answers, each, strict=True) if file else ():
+        for (example, _), text, answer, own in zip(pairs, generated, answers, each, strict=True) if file else ():
             line: dict[str, Any] = {"set": name, "file": example.origin.file, example.origin.unit: example.origin.row}
             line |= {key: example.notes[key] for key in ("id", "task", "category") if key in example.notes}
             line |= {"prompt": self.prompter.decode(_prompt(example), after=[]), **vars(answer), **own}
+            line |= {"generated": text} if text.strip() != answer.prediction.strip() else {}
             print(json.dumps(line, ensure_ascii=False), file=file)
         return scores
 

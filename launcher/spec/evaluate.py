@@ -37,7 +37,7 @@ class EvaluateSpec(Section):
     """End the run after this many evaluations without a gain in `best`, which is then `loss` by default."""
     max_new_tokens: Count | None = None
     """The longest generated answer. By default 256, or a set's longest reference if that is longer."""
-    answer_pattern: Pattern = r"####\s*(\$?-?[\d.,]*\d)"
+    answer_pattern: Pattern = r"####\s*(\$?-?[\d.,/]*\d)"
     """For `final_answer`: its first match is the answer, or that match's first group. The default is GSM8K's."""
     rouge_tokenizer: str = "auto"
     """`english` as in `rouge-score`, `unicode` for any script, or a model's name. `auto` goes by the references."""

@@ -166,6 +166,7 @@ def test_a_call_ends_in_the_token_that_the_template_ends_it_with(tmp_path):
         ({"messages": [{"role": "assistant", "content": "b", "reasoning": "c"}]}, tiny.CHATML, "express reasoning"),
         ({"messages": chat("a")["messages"] + chat("a", "b")["messages"]}, templates.GEMMA, "roles must alternate"),
         (calling(SAY, "{text: 1}"), None, '"arguments" in message 2 is not valid JSON'),
+        (chat("a", "b <think>c</think> d"), templates.QWEN3, "cannot express reasoning"),
         (chat("a"), None, "no assistant turn"),
         (chat("a", None), None, '"content" is null'),
         (chat([{"type": "image"}], "b"), None, "other than text"),
@@ -178,6 +179,11 @@ def test_a_call_ends_in_the_token_that_the_template_ends_it_with(tmp_path):
 def test_nothing_is_left_out_in_silence(shown, row, template, cause):
     with pytest.raises(InputError, match=f"line 1: .*{cause}"):
         shown([row], template)
+
+
+def test_a_conversation_that_is_too_long_is_dropped_whole(shown):
+    rows = [chat("a", "b"), chat("a", "b", "c", " cat" * 99), chat("a", f"<think>{' cat' * 99}</think>b", "c", "d")]
+    assert len(shown(rows, templates.QWEN3, max_length=90, overflow="drop")) == 1
 
 
 def test_a_template_that_looks_into_the_text_is_rendered_for_every_turn(shown):

@@ -68,6 +68,8 @@ def saved(folder, name, content):
         ("a.csv", "Support export, final\n,\n\n" + table() + ",\n , \n\n"),
         ("a.csv", 'The "Text";;\nMade on;Monday;\n' + table(delimiter=";")),
         ("a.csv", table([{"": n, **row} for n, row in enumerate(ROWS)], ("", "prompt", "completion"))),
+        ("a.csv", table([{"": 0, **row, "m": "text"} for row in ROWS], ("", "prompt", "completion", "modality"))),
+        ("a.csv", "Text,\n" + table()),
         ("a.csv", table(ROWS[:1]) + table(ROWS[1:])),
     ],
 )
@@ -161,6 +163,14 @@ def test_each_part_of_the_data_takes_its_own_split(tmp_path, kind):
     assert found == [["train"], ["validation"], ["test"]]
     with pytest.raises(InputError, match=r'lacks the split "other".*train'):
         Reader(data.train[0].model_copy(update={"split": "other"}))
+
+
+def test_files_of_other_splits_are_never_mixed_in(tmp_path):
+    for name in ("training", "license_plates", "eval_harness/train", "dev", "testing"):
+        saved(tmp_path, f"{name}.jsonl", json.dumps({"prompt": "a", "completion": name}))
+    for path in (tmp_path, tmp_path / "**/*.jsonl"):
+        assert texts(path) == [f"<s>a[{name}</s>]" for name in ("eval_harness/train", "license_plates", "training")]
+        assert texts(path, split="auto") == ["<s>a[dev</s>]"]
 
 
 def test_a_hub_data_set_has_configurations(tmp_path):

@@ -75,6 +75,18 @@ def test_instances_are_drawn_and_test_tasks_use_their_first_hundred(tasks):
     assert len(read(tasks, limit=7)) == 7
 
 
+def test_a_bad_instance_costs_only_itself(tmp_path):
+    instances = [{"input": "a", "output": output} for output in (["b"], [], ["c"], None)]
+    kept = read(tiny.write_rows(tmp_path / "task.json", [TASK | {"Instances": instances}]), on_invalid="drop")
+    assert [example.origin.row for example in kept] == [1, 3]
+    assert [error.origin.row for error in kept.parts[0].cached.rejected()] == [2, 4]
+
+
+def test_ready_made_tokens_obey_the_masks_of_trl(tmp_path):
+    path = tiny.write_rows(tmp_path / "a.jsonl", [{"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}])
+    assert read(path)[0].sequences[0].labels.tolist() == [-100, -100, 7]
+
+
 @pytest.mark.parametrize("around", ["<s> $A", "$A"])
 @pytest.mark.parametrize("length", [3, 7, 8, 500])
 def test_documents_are_cut_into_blocks_that_lose_no_token(tmp_path, around, length):
@@ -100,6 +112,7 @@ def test_a_text_file_may_hold_many_documents_or_one_long_one(tmp_path, monkeypat
         ({"question": "a", "answer": "b"}, "alpaca"),
         ({"instruction": "a", "output": "b", "text": "a b"}, "alpaca"),
         ({"prompt": "a", "messages": [{"role": "assistant", "content": "b"}]}, "chat"),
+        ({"question": "a", "answer": "b", "messages": [{"role": "assistant", "content": "b"}]}, "chat"),
         ({"text": "a", "url": "b"}, "text"),
         ({"text": "a", "summary": "b"}, None),
     ],

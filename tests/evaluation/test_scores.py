@@ -16,7 +16,7 @@ from launcher.evaluation.metrics import Answer, Judge
 from launcher.ops import key_values
 from launcher.spec import load_spec
 from launcher.spec.evaluate import EvaluateSpec
-from tests.support import oracle, tiny
+from tests.support import oracle, templates, tiny
 
 METRICS = ["exact_match", "rouge1", "rougeL", "bleu"]
 SENTENCES = st.lists(st.sampled_from(["The", "cats", "cat", "running,", "runs", "a", "42."]), max_size=7).map(" ".join)
@@ -154,6 +154,22 @@ def test_eval_alone_is_the_same_on_two_ranks_and_on_an_export(jobs, zerolora, tm
     assert alone["loss"] == pytest.approx(tested["loss"], abs=0.05)
     tiny.write_rows(type(run)(spec["data"]["train"]), tiny.make_rows(12))
     assert "other rows would be held out" in zerolora("eval", run).stderr
+
+
+def test_reasoning_and_the_templates_own_words_are_not_scored(jobs, tmp_path):
+    (tmp_path / "t.jinja").write_text(templates.QWEN3)
+    rows = [{"instruction": "a", "output": "sat"}, {"instruction": "b", "output": "<think>we go</think>far"}]
+    settings = {"optimizer": {"lr": 1e-2}, "train": {"max_steps": 80}, "evaluate": {"metrics": "exact_match"}}
+    data = {"eval": {"path": jobs.data(rows), "name": "x"}}
+    run = jobs.run(jobs.spec(rows=rows, model={"chat_template": str(tmp_path / "t.jinja")}, data=data, **settings))
+    assert [line["prediction"] for line in lines(run / "predictions" / "step-80.jsonl")] == ["sat", "far"]
+    assert report(run)["eval"]["x"]["exact_match"] == 1
+
+
+def test_the_test_rows_cannot_pick_the_best_step_under_another_name(jobs):
+    rows = jobs.data(tiny.make_rows(3, seed=1))
+    with pytest.raises(InputError, match=r"would be chosen on the rows of .* in data\.test"):
+        jobs.run(jobs.spec(data={"eval": rows, "test": rows}, evaluate={"best": "loss"}))
 
 
 def test_a_truncated_conversation_is_still_asked_its_last_question(jobs):

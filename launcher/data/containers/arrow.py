@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from itertools import count
 from typing import Any
 
@@ -50,7 +51,8 @@ def rows_of(batches: Iterable[Any], name: str) -> Rows:
 
 def _cells(column: Any) -> list[Any]:
     if pa.types.is_floating(column.type):  # as the shortest text that gives the number: 42, and 0.1 also in fp32
-        return [None if text == "nan" else text for text in column.cast(pa.string()).to_pylist()]
+        texts = column.cast(pa.string()).to_pylist()
+        return [None if text in (None, "nan") else format(Decimal(text), "f") for text in texts]
     cells: list[Any] = column.to_pylist()
     return [_without_nulls(cell) for cell in cells] if "struct<" in str(column.type) else cells
 

@@ -45,6 +45,8 @@ class DataFile:
         for number, line in enumerate(iter(lambda: file.readline(MOST_ROW_CHARACTERS), ""), first):
             if len(line) == MOST_ROW_CHARACTERS:
                 raise RowError(self.line(number), f"the line is longer than {len(line):,} characters. Split the row.")
+            if number <= 2 and "\0" in line:
+                raise UnicodeError("it holds NUL characters")
             yield line
 
 

@@ -94,7 +94,7 @@ def _layout(data: DataFile) -> _Layout | None:
 
 
 def _layout_with(data: DataFile, delimiter: str) -> _Layout | None:
-    """The header is the widest of the first rows that names usable columns. What lies above it is a title."""
+    """The header is the first row that names usable columns. What lies above it is a title."""
     with data.text() as file:
         # Line by line, as a title's or another delimiter's quotes must not swallow what follows.
         numbered = ((number, line) for number, line in enumerate(data.lines(file), 1) if line.strip(f' "\n{delimiter}'))
@@ -103,11 +103,19 @@ def _layout_with(data: DataFile, delimiter: str) -> _Layout | None:
         return None
     widths = {number: sum(bool(cell.strip()) for cell in cells) for number, cells in sample.items()}
     if isinstance(names := data.source.columns, list):
-        header = next((n for n, cells in sample.items() if [*map(plain, cells)] == [*map(plain, names)]), 0)
+        first = next((n for n in sample if widths[n] == len(names)), 0)
+        named = first and (
+            [*map(plain, sample[first])] == [*map(plain, names)]
+            or data.is_header([c for c in sample[first] if plain(c) != "text"])
+        )
+        header = first if named else 0
         return _Layout(delimiter, names, header, (bool(header), 0, sum(len(c) == len(names) for c in sample.values())))
     usable = [number for number, cells in sample.items() if data.is_header(cells)]
+    if len(usable) > 1 and widths[usable[0]] == 1:  # a title may be a column's name, such as "Text"
+        title = {*map(plain, sample[usable[0]])}
+        usable = [n for n in usable if data.is_header([c for c in sample[n] if plain(c) not in title])] or usable
     usual_width = Counter(widths.values()).most_common(1)[0][0]
-    header = max(usable, key=widths.__getitem__) if usable else next(n for n in sample if widths[n] >= usual_width)
+    header = usable[0] if usable else next(number for number in sample if widths[number] >= usual_width)
     alike = sum(len(cells) == len(sample[header]) > 1 for cells in sample.values())
     return _Layout(delimiter, sample[header], header, (bool(usable), widths[header] * bool(usable), alike))
 

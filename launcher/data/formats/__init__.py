@@ -50,7 +50,9 @@ def choose_format(source: Source, first: Row) -> type[Format]:
             'them, or names those of a table without a header. A "template" takes any: '
             '{"prompt": "Q: {question}\\nA:", "completion": " {answer}"}.',
         )
-    (kind, columns), *others = sorted(matches, key=lambda match: match[1] not in match[0].telling)
+    (kind, columns), *others = sorted(
+        matches, key=lambda match: (match[1] not in match[0].telling, match[0] is not Chat)
+    )
     if rivals := [other.name for other, own in others if own in other.telling and not set(own) & set(columns)]:
         raise RowError(
             first.origin, f'the columns fit both "{kind.name}" and "{rivals[0]}". Set the source\'s "format".'

@@ -1,12 +1,13 @@
 """An instruction, perhaps an input, and the answer: Alpaca, Self-Instruct, and questions with their answers."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from launcher.data.chat_template import Text
 from launcher.data.conversation import Conversation
 from launcher.data.example import Example
 from launcher.data.formats.base import TYPED, Format, notes_of
-from launcher.data.formats.chat import MOST_MESSAGES, conversation_examples, conversation_text
+from launcher.data.formats.chat import MOST_MESSAGES, conversation_examples, conversation_text, read_tools
 from launcher.data.rows import Row, RowError
 
 # Stanford Alpaca's two prompts, for tokenizers without a chat template.
@@ -34,11 +35,13 @@ class Alpaca(Format):
     def chat(self) -> bool:
         return not self.prompter.template.is_stand_in
 
-    def examples(self, row: Row) -> list[Example]:
+    def examples(self, row: Row) -> Sequence[Example]:
         if (answer_column := self.nearest_columns(row)[1]) == "instances":
             if not (instances := row.objects("instances")):
                 raise RowError(row.origin, '"instances" is empty. Add one, or remove the row.')
-            common = {name: row.get(name) for name in ("instruction", "system", "history", "id", "task", "category")}
+            common = {
+                name: row.get(name) for name in ("instruction", "system", "history", "tools", "id", "task", "category")
+            }
             return [example for one in instances for example in self.examples(Row(common | one.cells, row.origin))]
         answer, history = row.text(answer_column), self._history(row)
         earlier = [place for place, message in enumerate(history.messages) if message["role"] == "assistant"]
@@ -83,7 +86,11 @@ class Alpaca(Format):
             ]
         instruction, context = self._question(row)
         messages.append({"role": "user", "content": f"{instruction}\n\n{context}" if context else instruction})
-        return Conversation(messages, [])
+        if (tools := read_tools(row)) and not self.chat:
+            raise RowError(
+                row.origin, 'only a chat template can express its tools. Set model.chat_template to "plain".'
+            )
+        return Conversation(messages, [], tools)
 
     def _plain(self, row: Row, conversation: Conversation, place: int) -> Text:
         instruction, context = self._question(row)

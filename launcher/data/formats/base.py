@@ -1,12 +1,13 @@
 """The Format seam."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from launcher.data.chat_template import Text
 from launcher.data.example import Example, Origin
 from launcher.data.prompter import Prompter
-from launcher.data.rows import Row
+from launcher.data.rows import Row, RowError
 from launcher.spec.data import Source
 
 TYPED = Origin("the prompt", 1)
@@ -53,7 +54,8 @@ class Format(ABC):
         return {"format": self.name}
 
     @abstractmethod
-    def examples(self, row: Row) -> list[Example]: ...
+    def examples(self, row: Row) -> Sequence[Example | RowError]:
+        """Raises the error of a bad row. Where a row holds many, it lists the error of each bad one instead."""
 
     def text(self, prompt: str | Row, answer: str | None = None) -> Text:
         """A typed prompt, or a row's, in the form that was trained."""
@@ -65,7 +67,7 @@ def notes_of(row: Row, answer: str) -> dict[str, Any]:
     if len(row.cells) == 1:
         return {"references": [answer]}
     cell = row.get("references")
-    more = row.nested("references") if isinstance(cell, str) and cell.startswith('["') else cell
+    more = row.nested("references") if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
     texts = [str(item) for item in (more if isinstance(more, list) else [more]) if isinstance(item, str | int | float)]
     notes: dict[str, Any] = {"references": list(dict.fromkeys([answer, *texts]))}
     for name in ("id", "task", "category"):

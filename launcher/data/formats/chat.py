@@ -102,8 +102,11 @@ def read_conversation(row: Row, history: list[Row], rest: list[Row]) -> Conversa
             supervised.append(len(messages))
         messages.append(message)
     _link_results(messages)
-    tools = [_tool(tool) for column in ("tools", "functions") if row.get(column) for tool in row.objects(column)]
-    return Conversation(messages, supervised, tools or None)
+    return Conversation(messages, supervised, read_tools(row))
+
+
+def read_tools(row: Row) -> list[Any] | None:
+    return [_tool(tool) for column in ("tools", "functions") if row.get(column) for tool in row.objects(column)] or None
 
 
 def _message(item: Row, place: int) -> tuple[Message, bool]:
@@ -152,7 +155,9 @@ def _call(item: Row, call: Any, place: int) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict):
         raise RowError(item.origin, f'a tool call in message {place} must be an object with "name" and "arguments".')
-    written = function.get("arguments", function.get("parameters"))
+    written = next((function[key] for key in ("arguments", "parameters", "args", "input") if key in function), None)
+    if written is None and (others := function.keys() - {"name", "id", "type", "arguments"}):
+        raise RowError(item.origin, f'a tool call in message {place} has "{min(others)}". Call that "arguments".')
     arguments = item.parsed(written, f'"arguments" in message {place}')
     if not isinstance(arguments, dict | None):
         raise RowError(item.origin, f'"arguments" in message {place} must be an object.')

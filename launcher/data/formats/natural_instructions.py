@@ -46,7 +46,7 @@ class NaturalInstructions(Format):
     def form(self) -> dict[str, Any]:
         return super().form | {"natural_instructions": self.source.natural_instructions.model_dump()}
 
-    def examples(self, row: Row) -> list[Example]:
+    def examples(self, row: Row) -> list[Example | RowError]:
         options, split = self.source.natural_instructions, self.source.split
         row.require("Instances")
         instances = row.objects("Instances")[: TEST_INSTANCES if split in ("test", ANY_HELD_OUT) else None]
@@ -54,8 +54,17 @@ class NaturalInstructions(Format):
         # By random() alone, which is the one stream that Python promises to keep.
         draws = random.Random(_task_name(row))
         drawn = sorted(sorted(range(len(instances)), key=lambda _: draws.random())[:most])
-        origins = {place: Origin(row.origin.file, place + 1, "instance") for place in drawn}
-        return [self._example(row, Row(instances[place].cells, origin)) for place, origin in origins.items()]
+        examples: list[Example | RowError] = []
+        for place in drawn:
+            try:
+                examples.append(
+                    self._example(row, Row(instances[place].cells, Origin(row.origin.file, place + 1, "instance")))
+                )
+            except RowError as error:
+                if error.origin == row.origin:
+                    raise
+                examples.append(error)
+        return examples
 
     def _example(self, task: Row, instance: Row) -> Example:
         if not (references := _texts(instance, "output")):

@@ -6,6 +6,8 @@ from launcher.data.example import UNSUPERVISED, Example, TokenSequence
 from launcher.data.formats.base import Format
 from launcher.data.rows import Row, RowError
 
+MASKS = ("completion_mask", "assistant_masks")  # as TRL writes them
+
 
 class Tokens(Format):
     name = "tokens"
@@ -17,6 +19,10 @@ class Tokens(Format):
         real = np.ones_like(ids) if row.get("attention_mask") is None else _integers(row, "attention_mask")
         if not len(ids) == len(labels) == len(real):
             raise RowError(row.origin, '"labels" and "attention_mask" must be as long as "input_ids".')
+        for column in (column for column in MASKS if row.get(column) is not None):
+            if len(mask := _integers(row, column)) != len(ids):
+                raise RowError(row.origin, f'"{column}" must be as long as "input_ids".')
+            labels = np.where(mask != 0, labels, UNSUPERVISED)
         ids, labels = ids[real != 0], labels[real != 0]
         if (ids < 0).any():
             raise RowError(row.origin, '"input_ids" holds a negative number.')
