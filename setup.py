@@ -38,7 +38,19 @@ setup(
         "xxhash",
     ],
     extras_require={
-        "dev": ["hypothesis", "import-linter", "mypy", "peft", "pre-commit", "pytest", "ruff", "types-PyYAML"],
+        "dev": [
+            "bitsandbytes",
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "peft",
+            "pre-commit",
+            "pytest",
+            "ruff",
+            "trl",
+            "types-PyYAML",
+        ],
+        "quantize": ["bitsandbytes"],
     },
     entry_points={"console_scripts": ["zerolora = launcher.cli:main"]},
 )

@@ -24,6 +24,7 @@ def main(adapter: str, file: str, new_tokens: int, folder: str) -> dict[str, Any
     model = peft.PeftModel.from_pretrained(
         transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16), adapter
     )
+    model.config.pad_token_id = tokenizer.pad_token_id
     rows = [json.loads(line) for line in Path(file).read_text().splitlines()]
     prompts = [{"input_ids": row["input_ids"][: row["labels"].count(-100)]} for row in rows]
     generation = transformers.GenerationConfig(
@@ -34,7 +35,9 @@ def main(adapter: str, file: str, new_tokens: int, folder: str) -> dict[str, Any
         arguments = transformers.Seq2SeqTrainingArguments(
             folder, per_device_eval_batch_size=size, bf16=True, use_cpu=not GPU, report_to="none", **settings
         )
-        return transformers.Seq2SeqTrainer(model, arguments, transformers.DataCollatorForSeq2Seq(tokenizer))
+        generates = settings.get("predict_with_generate")
+        collator = transformers.DataCollatorWithPadding if generates else transformers.DataCollatorForSeq2Seq
+        return transformers.Seq2SeqTrainer(model, arguments, collator(tokenizer))
 
     def by_length(items: list[dict[str, list[int]]]) -> list[dict[str, list[int]]]:
         return sorted(items, key=lambda item: len(item["input_ids"]))

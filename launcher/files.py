@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -85,6 +86,13 @@ def drafting(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: Any) -> None:
     with drafting(path) as draft:
         draft.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def write_json_once(path: Path, value: Any) -> None:
+    """For a cache that several processes may fill at the same time, each with the same value."""
+    own = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+    write_json(own, value)
+    own.replace(path)
 
 
 def read_json(path: Path) -> Any:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from datetime import timedelta
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +37,15 @@ from launcher.engine.trial import fit_layout
 from launcher.errors import InputError, JobError, Stopped
 from launcher.evaluation.evaluator import Evaluator, Scores
 from launcher.evaluation.hook import Evaluate
+from launcher.evaluation.runner import Runner
+from launcher.evaluation.start import score_start
 from launcher.export.description import Description
-from launcher.export.formats import RESULTS
+from launcher.export.formats import write_result
 from launcher.export.loralib import ExportEveryEpoch
 from launcher.export.trained import Blueprint, folder_source
 from launcher.export.whole_model import Result
 from launcher.files import write_json
 from launcher.methods import make_method
-from launcher.methods.base import Setup
 from launcher.methods.token_rows import untrained_ids
 from launcher.models.families import family_of
 from launcher.models.network import Network
@@ -51,7 +53,7 @@ from launcher.models.precision import DTYPES
 from launcher.models.probe import Probe, excerpt, probe_batch
 from launcher.models.source import ModelSource
 from launcher.models.weights import count_parameters, held_bytes
-from launcher.objectives import OBJECTIVES
+from launcher.objectives import make_objective
 from launcher.plan.facts import Hardware
 from launcher.preflight import Inputs
 from launcher.reports.logs import logging_to_file, logging_to_terminal
@@ -110,7 +112,7 @@ class Job:
         self.spec = spec = inputs.spec.with_precision(plan.precision)
         self.record = RunRecord(ranks.gather(model_digest)[0], inputs.train.digest, plan.schedule.steps)
 
-        self.method, self.objective = make_method(spec.method), OBJECTIVES[spec.objective.type]()
+        self.method, self.objective = make_method(spec.method), make_objective(spec.objective, inputs.prompter)
         self.progress, self.guard = Progress(plan.schedule), OverflowGuard(fp16=plan.precision == "fp16")
         self.stopping = Stopping(stop, self.folder, ranks, 60 * spec.launch.timeout_minutes)
         corpus = inputs.corpus
@@ -121,8 +123,8 @@ class Job:
         self.evaluate = Evaluate(corpus.eval, evaluator, self.folder.predictions, self.stopping.check)
         if any(format_.chat for format_ in corpus.formats):  # a base model's is exported once it has been trained
             inputs.source.tokenizer.chat_template = inputs.prompter.template.source
-        form, digest = corpus.formats[0].form, self.record.model_digest
-        description = Description(spec.model, digest, spec.method, plan.precision, form, stop_ids)
+        form, digest = corpus.train.each("form")[0], self.record.model_digest
+        description = Description(spec.model, digest, spec.method, plan.precision, form, stop_ids, spec.objective)
         self.blueprint = Blueprint(description, inputs.source.tokenizer.chat_template)
 
     def run(self) -> None:
@@ -137,7 +139,8 @@ class Job:
                     part.restore(state)
         network, spec, progress = self._network(), self.spec, self.progress
         deepspeed()  # a cold import from a network file system must not look like a hang
-        filler, budget = pack([excerpt(self.inputs.train[0])]), self.plan.layout.micro_batch_tokens
+        filler = replace(pack(map(excerpt, self.inputs.train[0].sequences)), is_made_up=True)
+        budget = self.plan.layout.micro_batch_tokens
         with (
             self.stopping.watching(),
             closing(
@@ -145,6 +148,8 @@ class Job:
             ) as engine,
         ):
             self._settle_plan(engine)
+            if self.objective.needs_start:  # now, before a checkpoint replaces the weights
+                self._score_start(engine)
             if checkpoint:
                 engine.restore(checkpoint, self.objective, self.stopping.check)
             setup_seconds = time.monotonic() - self.started
@@ -202,7 +207,7 @@ class Job:
             blueprint.untrained_ids = self.ranks.gather(sorted(known.union(found)))[0]
         if untrained := inputs.source.token_names(blueprint.untrained_ids or ()):
             log.info("The model has not learnt %s, so their embeddings are trained too.", ", ".join(untrained.values()))
-        self.method.apply(family, Setup(self.spec.train.seed, untrained, read_whole))
+        self.method.apply(family, inputs.setup(untrained, read_whole))
         if inputs.start:
             inputs.start.load_into(family.model)
         network = Network(family.model, DTYPES[self.plan.precision], self.device, dropout=self.spec.model.dropout)
@@ -212,7 +217,7 @@ class Job:
     def _settle_plan(self, engine: Engine) -> None:
         """Correct the plan by what only the loaded model can show."""
         network, plan, train = engine.network, self.plan, self.inputs.train
-        probe = Probe(network, engine.forward, probe_batch(train[0], self.inputs.source.rows), self.ranks.all)
+        probe = Probe(network, engine.forward, probe_batch(train[0].sequences[0], network.family), self.ranks.all)
         if reason := probe.choose_path(plan.packing, plan.kernels, self.method.fused_path(network.family)):
             if self.spec.train.packing != "auto":
                 raise InputError(f'train.packing is "{plan.packing}", but {reason}. Set it to "auto".')
@@ -224,7 +229,17 @@ class Job:
         self.plan = replace(plan, kernels=network.path.kernels)
         self.stopping.check()
         self.ranks.on_first(lambda: write_json(self.folder.plan, self.plan.summary()))
-        log.info("%s", self.plan.headline())
+        log.info("%s", " ".join(filter(None, [self.plan.headline(), self.inputs.budget_reason])))
+
+    def _score_start(self, engine: Engine) -> None:
+        inputs, schedule, done = self.inputs, self.progress.schedule, self.progress.step
+        coming = (one for number in range(done + 1, schedule.steps + 1) for one in inputs.steps.examples(number))
+        examples = chain(
+            inputs.train if schedule.steps - done >= schedule.steps_per_epoch else coming,
+            *inputs.corpus.scored.values(),
+        )
+        folder = inputs.start_folder(self.record.model_digest, self.plan.precision)
+        self.objective.start = score_start(Runner.of(engine, self.stopping.check), examples, folder)
 
     def _finish(self, network: Network, setup_seconds: float, tested: Scores) -> None:
         progress, description = self.progress, self.blueprint.description
@@ -251,10 +266,10 @@ class Job:
         }
 
         def load(folder: Path) -> nn.Module:
-            return self._load(folder_source(folder, self.spec.model))
+            return self._load(folder_source(folder, description))
 
         result = Result(network.model, self.inputs.source.tokenizer, description, self.ranks, load, self.stopping.check)
-        folder = RESULTS[self.spec.method.type](self.folder.path, result)
+        folder = write_result(self.folder.path, result)
         report["peak_memory_bytes"] = max(self.ranks.gather(peak_memory_bytes(self.device)))
         report["runtime_seconds"] = time.monotonic() - self.started
         self.ranks.on_first(lambda: write_json(self.folder.report, finite(report)))

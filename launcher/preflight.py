@@ -1,34 +1,42 @@
 """Everything that can be checked and planned before a weight is loaded."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 from torch import Tensor
 
 from launcher.data.corpus import Corpus
-from launcher.data.limits import Limits
+from launcher.data.limits import DEFAULT_BLOCK_TOKENS, Limits, layout_for
 from launcher.data.prompter import Prompter
 from launcher.data.sets import ExampleSet
 from launcher.data.steps import Steps
+from launcher.data.survey import resolved_objective
 from launcher.errors import InputError, listing
 from launcher.evaluation.evaluator import check_scorable
 from launcher.export.adapter import Adapter
 from launcher.export.loralib import check_expressible
 from launcher.export.start import read_start
+from launcher.export.whole_model import tensor_digest
+from launcher.files import cache_folder, json_digest
 from launcher.methods import make_method
-from launcher.methods.base import Setup
+from launcher.methods.budget import within_budget
+from launcher.methods.setup import Setup
 from launcher.models.facts import model_facts
 from launcher.models.families import Family, family_of
 from launcher.models.source import ModelSource, context_of
 from launcher.models.weights import ReadWhole, grow_vocabulary
+from launcher.objectives import make_objective
 from launcher.plan.facts import Hardware
 from launcher.plan.planner import Plan, make_plan
 from launcher.plan.user_config import UserConfig
 from launcher.spec import JobSpec
 from launcher.spec.launch import LaunchSpec
 from launcher.spec.loading import check_files
+from launcher.spec.objectives import head_labels
+from launcher.version import VERSION
 
 
 @dataclass
@@ -38,6 +46,7 @@ class Inputs:
     spec: JobSpec
     source: ModelSource
     start: Adapter | None = None
+    budget_reason: str | None = None
 
     @classmethod
     def of(cls, spec: JobSpec, ranks: int | None = None) -> "Inputs":
@@ -45,21 +54,63 @@ class Inputs:
         check_files(spec.model_copy(update={"launch": LaunchSpec()}))  # only the launching machine needs the hostfile
         spec = UserConfig.read(spec.zero.config).translated(spec, ranks)
         source = ModelSource(spec.model)
-        method, start = read_start(spec.method)
-        return cls(spec.model_copy(update={"model": source.spec, "method": method}), source, start)
+        method, start, earlier = read_start(spec.method)
+        known = [source.config.id2label[index] for index in sorted(source.config.id2label or {})]
+        objective = resolved_objective(spec, source.kind, known, earlier)
+        source.labels = head_labels(objective)
+        inputs = cls(
+            spec.model_copy(update={"model": source.spec, "method": method, "objective": objective}), source, start
+        )
+        return inputs._sized() if method.budget else inputs
+
+    def _sized(self) -> "Inputs":
+        source, context = self.source, context_of(self.source.config) or DEFAULT_BLOCK_TOKENS
+
+        def skeleton() -> Family:
+            grow_vocabulary(family := family_of(source.skeleton()), source.rows_for(source.added_ids), Tensor.detach)
+            return family
+
+        setup = Setup(untrained_tokens=source.token_names(source.added_ids))
+        longest_root = max(1, context - (self.spec.data.max_length or context // 2))
+        method, reason = within_budget(self.spec.method, skeleton, setup, longest_root)
+        return replace(self, spec=self.spec.model_copy(update={"method": method}), budget_reason=reason)
 
     @cached_property
     def prompter(self) -> Prompter:
-        return Prompter(self.source.tokenizer, self.spec.model.template_date)
+        return Prompter(self.source.tokenizer, self.spec.model.template_date, self.source.kind)
+
+    def setup(self, untrained_ids: Iterable[int], read: ReadWhole = Tensor.detach) -> Setup:
+        return Setup(self.spec.train.seed, self.source.token_names(untrained_ids), read, self.prompter.encode)
+
+    def start_folder(self, model_digest: str, precision: str) -> Path:
+        """For what the model that the job starts from says of the data."""
+        spec, tensors = self.spec, self.start.tensors if self.start else {}
+        start = {name: tensor_digest(tensor) for name, tensor in tensors.items()}
+        model = spec.model.model_dump(mode="json", exclude={"name"})
+        # LoRA starts as the base itself, whatever its settings.
+        method = (
+            None
+            if spec.method.type in ("lora", "full") and not start
+            else [spec.method.model_dump(mode="json"), spec.train.seed]
+        )
+        return cache_folder("start") / json_digest([VERSION, model_digest, model, method, start, precision])
 
     @cached_property
     def corpus(self) -> Corpus:
         data, context = self.spec.data, context_of(self.source.config)
-        if data.max_length and context and data.max_length > context:
-            raise InputError(f"data.max_length is {data.max_length}, but the model's context is {context}. Lower it.")
+        root = self.spec.method.root_length
+        room = context and context - root
+        if room is not None and max(2, data.max_length or 0) > room:
+            less = f" less the {root} positions of method.length" * bool(root)
+            raise InputError(
+                f"data.max_length is {data.max_length}, but the model's context is {context}{less}. Lower it."
+            )
         vocabulary = max(self.source.rows, len(self.source.tokenizer))
-        limits = Limits(vocabulary, data.max_length or context, data.overflow, data.on_invalid, bool(data.max_length))
-        return Corpus(data, self.prompter, limits)
+        layout = layout_for(self.source.kind, self.spec.objective)
+        limits = Limits(
+            vocabulary, data.max_length or room, data.overflow, data.on_invalid, bool(data.max_length), layout
+        )
+        return Corpus(data, self.prompter, limits, self.spec.objective)
 
     @property
     def train(self) -> ExampleSet:
@@ -96,18 +147,19 @@ class Inputs:
         corpus.read_all()
         watched = corpus.eval[evaluate.best_set or next(iter(corpus.eval))] if evaluate.best else None
         corpus.check_overlap(watched)
-        check_scorable(evaluate, corpus.scored, watched)
+        make_objective(self.spec.objective, self.prompter)
+        check_scorable(evaluate, self.spec.objective, corpus.scored, watched)
         family = family_of(self.source.skeleton())
-        untrained = self.source.token_names(self.grow(family, Tensor.detach))
         method = make_method(self.spec.method)
-        method.apply(family, Setup(untrained_tokens=untrained))
+        method.apply(family, self.setup(self.grow(family, Tensor.detach)))
         if self.start:
             self.start.fitted(family.model)
         if self.spec.export.loralib_every_epoch:
             check_expressible(family.model)
         longest = max(examples.longest().tokens for examples in (self.train, *corpus.scored.values()))
         model = model_facts(family, longest, fusable=method.fused_path(family) is not None)
-        return make_plan(self.spec, model, self.steps.facts(), hardware)
+        plan = make_plan(self.spec, model, self.steps.facts(), hardware)
+        return replace(plan, reasons=plan.reasons | {"method": self.budget_reason}) if self.budget_reason else plan
 
     def prepare(self, ranks: int) -> None:
         """Fill the caches, so that the job needs no network."""

@@ -3,29 +3,29 @@
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
+from itertools import chain
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from launcher.data.cutting import Cutter
 from launcher.data.sets import ExampleSet
-from launcher.engine.device import describe_hardware, device_for, using_device
+from launcher.engine.device import describe_hardware, device_for, return_freed_memory, using_device
 from launcher.engine.ranks import Ranks, joined
 from launcher.errors import InputError
 from launcher.evaluation.evaluator import Evaluator, Scores, check_scorable
 from launcher.evaluation.runner import Runner
+from launcher.evaluation.start import cached_scores, score_start
 from launcher.export.trained import Trained
 from launcher.methods import make_method
-from launcher.methods.base import Setup
 from launcher.models.facts import model_facts
 from launcher.models.families import family_of
 from launcher.models.network import Network
 from launcher.models.precision import DTYPES
 from launcher.models.probe import Probe, probe_batch
-from launcher.objectives import OBJECTIVES
+from launcher.objectives import make_objective
+from launcher.plan.facts import Hardware
 from launcher.plan.kernels import choose_kernels, why_not_fused
-from launcher.plan.layouts import FAST_PASS_TOKENS
 from launcher.preflight import Inputs
 from launcher.reports.logs import logging_to_terminal
 from launcher.reports.record import RunRecord
@@ -33,6 +33,7 @@ from launcher.reports.run_folder import RunFolder
 from launcher.spawn.environment import Place
 from launcher.spawn.work import Scoring
 from launcher.spec import JobSpec, load_spec
+from launcher.spec.job import Precision
 
 _ONLY_FOR_TRAINING = [f"evaluate.{name}=null" for name in ("best", "patience", "every_steps")]
 
@@ -53,12 +54,30 @@ def score(request: Scoring, place: Place) -> Scores:
             device = device_for(place)
             stack.enter_context(using_device(device, place, tf32=spec.train.tf32))
             stack.enter_context(torch.no_grad())
-            network = _network(inputs, trained, sets, device)
-        budget = spec.train.micro_batch_tokens
-        budget = 2 * FAST_PASS_TOKENS[device.type] if budget == "auto" else budget
-        runner = Runner(network, network, Cutter(network.path.packing, budget, ranks.rank, ranks.count), ranks)
-        evaluator = Evaluator(spec.evaluate, OBJECTIVES[spec.objective.type](), inputs.prompter, inputs.corpus.stop_ids)
-        return evaluator.score(sets, runner, Path(request.predictions) if request.predictions else None)
+        spec, objective = inputs.spec, make_objective(inputs.spec.objective, inputs.prompter)
+        hardware = describe_hardware(device, 1, 1)
+        precision = hardware.fastest_precision if spec.train.precision == "auto" else spec.train.precision
+        precision = "bf16" if precision == "fp8" else precision
+
+        def runner_for(inputs: Inputs, trained: Trained | None) -> Runner:
+            with ranks.together():
+                network = _network(inputs, trained, sets, hardware, precision, device)
+            return Runner.alone(
+                network, ranks, None if spec.train.micro_batch_tokens == "auto" else spec.train.micro_batch_tokens
+            )
+
+        if objective.needs_start:
+            with ranks.together():
+                start = Inputs.of(spec) if trained else inputs
+                folder = start.start_folder(start.source.digest, precision)
+            objective.start = dict(ranks.on_first(lambda: cached_scores(folder)))
+            if any(one.key not in objective.start for example in chain(*sets.values()) for one in example.sequences):
+                objective.start = score_start(runner_for(start, None), chain(*sets.values()), folder)
+                return_freed_memory()
+        evaluator = Evaluator(spec.evaluate, objective, inputs.prompter, inputs.corpus.stop_ids)
+        return evaluator.score(
+            sets, runner_for(inputs, trained), Path(request.predictions) if request.predictions else None
+        )
 
 
 def _spec(request: Scoring, trained: Trained | None) -> JobSpec:
@@ -82,16 +101,25 @@ def _sets(request: Scoring, inputs: Inputs, trained: Trained | None) -> dict[str
                 "data.eval_fraction: it or the training data has changed since the run, so other rows would be held "
                 "out, and some were trained on. Add --set data.eval_fraction=0."
             )
-    if request.predictions and not spec.evaluate.answer_metrics:
+    if (
+        request.predictions
+        and not spec.evaluate.answer_metrics
+        and getattr(spec.objective, "scorer", "") != "generation"
+    ):
         raise InputError("--predictions: no metric generates answers. Add one, as in --set evaluate.metrics=rougeL.")
-    check_scorable(spec.evaluate, sets, None)
+    check_scorable(spec.evaluate, spec.objective, sets, None)
     return sets
 
 
-def _network(inputs: Inputs, trained: Trained | None, sets: dict[str, ExampleSet], device: torch.device) -> Network:
-    spec, hardware = inputs.spec, describe_hardware(device, 1, 1)
-    precision = hardware.fastest_precision if spec.train.precision == "auto" else spec.train.precision
-    dtype = DTYPES[precision := "bf16" if precision == "fp8" else precision]
+def _network(
+    inputs: Inputs,
+    trained: Trained | None,
+    sets: dict[str, ExampleSet],
+    hardware: Hardware,
+    precision: Precision,
+    device: torch.device,
+) -> Network:
+    spec, dtype = inputs.spec, DTYPES[precision]
     model = trained.load(inputs.source, dtype) if trained else _starting_model(inputs, dtype)
     network = Network(model.to(device), dtype, device)
     fused = make_method(spec.method).fused_path(network.family)
@@ -99,7 +127,9 @@ def _network(inputs: Inputs, trained: Trained | None, sets: dict[str, ExampleSet
     inputs.check_tokens(sets, facts.vocabulary)
     fuses = not why_not_fused(spec, facts, facts.packing, stage=0)
     kernels = choose_kernels(spec, facts, hardware, precision, fused=fuses, steps=0, tokens=0)
-    probe = Probe(network, network, probe_batch(next(iter(sets.values()))[0], facts.vocabulary), training=False)
+    probe = Probe(
+        network, network, probe_batch(next(iter(sets.values()))[0].sequences[0], network.family), training=False
+    )
     probe.choose_path(facts.packing, replace(kernels, compiling="off"), fused)
     return network
 
@@ -108,7 +138,7 @@ def _starting_model(inputs: Inputs, dtype: torch.dtype) -> torch.nn.Module:
     source = inputs.source
     method = make_method(inputs.spec.method)
     family = family_of(source.load(method.base_dtype(dtype)))
-    method.apply(family, Setup(untrained_tokens=source.token_names(inputs.grow(family, Tensor.detach))))
+    method.apply(family, inputs.setup(inputs.grow(family, Tensor.detach)))
     if inputs.start:
         inputs.start.load_into(family.model)
     return family.model

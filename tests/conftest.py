@@ -63,7 +63,7 @@ class Jobs:
     def spec(self, base="llama", rows=None, stage=None, **sections):
         spec = {
             "model": {"name": base if Path(base).is_absolute() else self._model_folder(base)},
-            "data": {"train": self.data(rows or tiny.make_rows(9))},
+            "data": {"train": self.data(rows or (tiny.labelled_rows if base in tiny.ENCODERS else tiny.make_rows)(9))},
             "method": {},
             "optimizer": {"lr": 1e-3},
             "schedule": {"type": "constant", "warmup": 0},

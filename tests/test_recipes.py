@@ -12,6 +12,12 @@ STAND_INS = {
     "gsm8k.json": "llama_tied",
     "natural-instructions.json": "llama_tied",
     "tool-calls.json": "llama_tied",
+    "boolq-flan-t5-adapter.json": "flan_t5",
+    "dpo.json": "llama_tied",
+    "natural-instructions-t5-prompt.json": "t5",
+    "qlora.json": "llama",
+    "roberta-sst2-lora.json": "roberta",
+    "sst2-verbalizers.json": "llama_tied",
     "demo.json": "llama_tied",
     "glm-4-9b-lora-zero2.json": "glm",
     "llama-3.1-70b-lora-two-nodes.json": "llama",
@@ -20,15 +26,23 @@ STAND_INS = {
 }
 
 
-def write_data(folder):
+def write_data(folder, recipe):
     """Stand-ins for the data that recipes name. `datasets` opens a folder as it does a repository."""
     (folder / "recipes").symlink_to(ROOT / "recipes")
     for name in ("hub", "corpus", "natural-instructions/tasks"):
         (folder / name).mkdir(parents=True)
+    extra = (
+        {"label": 0, "sentence": "a", "question": "a", "passage": "b"} if "sst2" in recipe or "boolq" in recipe else {}
+    )
+    extra |= {"chosen": "a", "rejected": "b"} if "dpo" in recipe else {}
+    (folder / "sst2").mkdir()
+    for name in ("train", "dev"):
+        (folder / "sst2" / f"{name}.tsv").write_text(f"sentence\tlabel\n{name}\t0\nb {name}\t1\n")
     task = {"Definition": ["Go."], "Instances": [{"input": "a", "output": ["far"]}]}
     for split in ("train", "test"):
         tiny.write_rows(
-            folder / "hub" / f"{split}.jsonl", [{"instruction": f"go {n}", "output": split} for n in range(4)]
+            folder / "hub" / f"{split}.jsonl",
+            [{"instruction": f"go {n}", "output": split, "answer": False} | extra for n in range(4)],
         )
         tiny.write_rows(folder / "natural-instructions" / "tasks" / f"{split}.json", [task])
         (folder / "natural-instructions" / f"{split}_tasks.txt").write_text(split)
@@ -40,10 +54,10 @@ def test_each_recipe_validates_and_trains_a_tiny_model_of_its_family(
     recipe, zerolora, model_folder, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    write_data(tmp_path)
+    write_data(tmp_path, recipe)
     assert zerolora("validate", f"recipes/{recipe}").returncode == 0
     overrides = [f"model.name={model_folder(STAND_INS[recipe])}", "model.revision=null", "train.max_steps=2"]
-    overrides += ["output_dir=run", "data.max_length=512", "evaluate.max_new_tokens=4"]
+    overrides += ["output_dir=run", "data.max_length=400", "evaluate.max_new_tokens=4"]
     for field, source in load_spec(f"recipes/{recipe}").data.sources.items():
         overrides += [f"{field}.hub=hub", f"{field}.config=null"] * bool(source.hub)
     result = zerolora("train", f"recipes/{recipe}", "--dev", *(f"--set={override}" for override in overrides))

@@ -69,7 +69,7 @@ def plan(
     print(f"{made.data.tokens:,} tokens an epoch, of which {made.data.supervised_tokens:,} are supervised.")
     print(f"The longest example has {made.data.longest:,}. Common prefixes save {made.data.shared:.0%} of a step.\n")
     for name, reason in made.reasons.items():
-        print(f"{name:<20}{summary[name]!s:<10}{reason}")
+        print(f"{name:<20}{summary[name]['type'] if name == 'method' else summary[name]!s:<9} {reason}")
     print("\nEstimated memory per rank:")
     for name, size in summary["memory_per_rank"].items():
         print(f"  {name.removesuffix('_bytes'):<12}{size / 2**30:8.2f} GiB")
@@ -123,6 +123,16 @@ def preview(
     for example in islice(examples, limit or (None if as_json else PREVIEWED_EXAMPLES)):
         for sequence in example.sequences:
             ids = sequence.ids.tolist()
+            if labels := inputs.source.labels:
+                *ids, index = ids
+                text = inputs.prompter.decode(ids, after=[]).replace("\x1b", "\\x1b")
+                line = {"input_ids": ids, "label": index, "label_name": labels[index]}
+                print(
+                    json.dumps(line)
+                    if as_json
+                    else f"{example.origin}: {len(ids)} tokens\n{text} [[{labels[index]}]]\n"
+                )
+                continue
             if as_json:
                 print(json.dumps({"input_ids": ids, "labels": sequence.labels.tolist()}))
                 continue

@@ -47,7 +47,7 @@ def _sources(examples: ExampleSet) -> Iterator[str]:
         fates = Counter({"truncated": int(cached.index["was_cut"].sum())})
         fates.update({"dropped as too long": summary["too_long"], "dropped as invalid": summary["invalid"]})
         counts = ", ".join(f"{count:,} {fate}" for fate, count in fates.items() if count) or "none dropped"
-        yield f"  {cached.source.location}: {len(part):,} examples in the format {summary['form']['format']}, {counts}."
+        yield f"  {cached.source.location}: {len(part):,} examples in the format {summary['format']}, {counts}."
         if summary["unused_columns"]:
             yield f"    Columns that are not used: {', '.join(summary['unused_columns'])}."
         yield from (f"    {error}" for error in islice(cached.rejected(), SHOWN_DROPPED))

@@ -41,6 +41,8 @@ class Batch:
     target_sequences: Tensor  # [targets] an index into `sequences`
     paths: tuple[NDArray[np.int64], ...] = ()  # each sequence's slots
     attention: Attention = field(default_factory=Attention)
+    is_made_up: bool = False
+    """It only takes up time or memory, and nothing is known of its sequences."""
 
     def to(self, device: torch.device) -> Self:
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -23,6 +23,7 @@ from launcher.data.tokenising import INDEX_FILE, MOST_ERRORS, REJECTED, SUMMARY,
 from launcher.errors import InputError, listing
 from launcher.files import cache_folder, drafting, file_digest, json_digest, read_json
 from launcher.spec.data import Source
+from launcher.spec.objectives import AnyObjective, SftSpec
 
 SHOWN_PROBLEMS, SHOWN_ROWS = 20, 30
 
@@ -103,10 +104,12 @@ def _code_digest() -> str:
     return json_digest([file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
-def cached_source(source: Source, prompter: Prompter, limits: Limits) -> CachedSource:
+def cached_source(source: Source, prompter: Prompter, limits: Limits, task: AnyObjective | None = None) -> CachedSource:
     """Of several processes, one tokenises and the others wait on a file lock."""
     reader = Reader(source, partial(is_usable, source))
-    settings = source.model_dump(mode="json", exclude={"path", "name", "weight"})
+    task = task or SftSpec()
+    # As text, in which the order of the labels counts.
+    settings = [source.model_dump_json(exclude={"path", "name", "weight"}), task.model_dump_json(exclude={"beta"})]
     folder = cache_folder("tokens") / json_digest(
         [reader.digest, settings, prompter.digest, asdict(limits), _code_digest()]
     )
@@ -116,5 +119,5 @@ def cached_source(source: Source, prompter: Prompter, limits: Limits) -> CachedS
             if not folder.exists():
                 with drafting(folder) as draft:
                     draft.mkdir()
-                    tokenise(reader, prompter, limits, draft)
+                    tokenise(reader, prompter, limits, task, draft)
     return CachedSource(folder, reader)

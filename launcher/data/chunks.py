@@ -83,7 +83,7 @@ class Chunker:
         entries = []
         for example in examples:
             first, origin = example.sequences[0], example.origin
-            whole = xxh3_64_intdigest(example.sequences[-1].ids.data)
+            whole = xxh3_64_intdigest(b"".join([sequence.ids.data for sequence in example.sequences]))
             prompt = xxh3_64_intdigest(first.ids[:start].data) if (start := first.answer_start) > 1 else whole
             targets = sum(np.count_nonzero(sequence.supervised) for sequence in example.sequences)
             place = origin.row, self.files[origin.file]

@@ -15,6 +15,7 @@ from launcher.data.sets import ExampleSet, overlap
 from launcher.errors import InputError
 from launcher.files import drafting
 from launcher.spec.data import HELD_OUT, DataSpec, Source, plain
+from launcher.spec.objectives import AnyObjective
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +23,8 @@ _MEANINGFUL = ("system", "context", "history", "tools", "messages", "conversatio
 
 
 class Corpus:
-    def __init__(self, spec: DataSpec, prompter: Prompter, limits: Limits) -> None:
-        self._spec, self._prompter, self._limits = spec, prompter, limits
+    def __init__(self, spec: DataSpec, prompter: Prompter, limits: Limits, task: AnyObjective) -> None:
+        self._spec, self._prompter, self._limits, self._task = spec, prompter, limits, task
         self._read: dict[int, CachedSource] = {}
 
     def read_all(self) -> None:
@@ -57,10 +58,12 @@ class Corpus:
     @cached_property
     def formats(self) -> list[Format]:
         """Of the training sources."""
-        return [restore_format(form, self._prompter) for form in self.train.each("form")]
+        return [restore_format(form, self._prompter, self._task) for form in self.train.each("form")]
 
     def stop_ids(self, examples: ExampleSet) -> list[int]:
         """The tokens that end its answers."""
+        if self._limits.layout == "class":
+            return []
         usual = [self._prompter.stop_id(chat=chat) for chat in examples.each("chat")]
         return list(dict.fromkeys([*usual, *(id_ for ids in examples.each("stop_ids") for id_ in ids)]))
 
@@ -95,7 +98,7 @@ class Corpus:
         problems = []
         for source in (source for source in sources if id(source) not in self._read):
             try:
-                cached = self._read[id(source)] = cached_source(source, self._prompter, self._limits)
+                cached = self._read[id(source)] = cached_source(source, self._prompter, self._limits, self._task)
             except InputError as error:
                 problems.append(str(error))
                 continue
@@ -106,6 +109,13 @@ class Corpus:
             }
             for fate in (fate % count for fate, count in counts.items() if count):
                 log.warning("%s: %s.", source.location, fate)
+            if (
+                self._prompter.tokenizer.unk_token_id in cached.summary["predicted_ids"]
+                and self._limits.layout == "apart"
+            ):
+                log.warning(
+                    "%s: some answers hold characters that this model's tokenizer cannot write.", source.location
+                )
             if unused := [name for name in cached.summary["unused_columns"] if plain(name) in _MEANINGFUL]:
                 log.warning("%s: its format does not use %s. A template can.", source.location, ", ".join(unused))
         if problems:

@@ -10,12 +10,13 @@ from launcher.data.example import Example
 from launcher.spec.job import Packing
 
 T = TypeVar("T")
+PASS_COST = 1 / 6  # of a full pass. Past so much padding, a further pass is cheaper
 
 
 class _Line:
     """Examples in prefix order, with the slots that each needs alone and right after the one before."""
 
-    def __init__(self, examples: Sequence[Example]) -> None:
+    def __init__(self, examples: Sequence[Example], shares: bool = True) -> None:
         self.examples = sorted(examples, key=lambda example: sort_key(example.sequences[0].inputs))
         self.alone: list[int] = []
         self.following: list[int] = []
@@ -23,9 +24,10 @@ class _Line:
         for example in self.examples:
             inputs = sorted((sequence.inputs for sequence in example.sequences), key=sort_key)
             slots = sum(map(len, inputs)) - sum(map(shared_length, inputs, inputs[1:]))
+            slots = slots if shares else sum(map(len, inputs))
             self.alone.append(slots)
             self.following.append(slots - (0 if previous is None else shared_length(previous, inputs[0])))
-            previous = inputs[-1]
+            previous = inputs[-1] if shares else None
 
     def runs(self, budget: int) -> list[list[Example]]:
         """As few runs of neighbours as the budget allows. An example over the budget is a run of its own."""
@@ -73,14 +75,16 @@ class Cutter:
     budget: int
     rank: int = 0
     ranks: int = 1
+    shares: bool = True
+    """Whether a common prefix is computed once."""
 
     def share(self, examples: Sequence[Example]) -> list[Example]:
         if self.ranks == 1:
             return list(examples)
-        line = _Line(examples)
+        line = _Line(examples, self.shares)
         # Dealing is finer than cutting the line, but blind to prefixes.
         shares = deal(line.examples, dict(zip(line.examples, line.alone, strict=True)).__getitem__, self.ranks)
-        if self.packing == "packed":
+        if self.packing == "packed" and self.shares:
             shares = min(shares, line.even_runs(self.ranks), key=lambda cut: max(map(slots_needed, cut)))
         return shares[self.rank] if self.rank < len(shares) else []
 
@@ -90,7 +94,7 @@ class Cutter:
     def _groups(self, share: Sequence[Example]) -> list[list[Example]]:
         match self.packing:
             case "packed":
-                line = _Line(share)
+                line = _Line(share, self.shares)
                 return line.even_runs(len(line.runs(self.budget)), self.budget)
             case "padded":
                 return self._by_length(share)
@@ -103,12 +107,13 @@ class Cutter:
             return max(map(len, example.sequences))
 
         groups: list[list[Example]] = []
-        rows = 0
+        rows = padding = 0
         for example in sorted(share, key=longest, reverse=True):
-            rows += len(example.sequences)
-            if groups and rows * longest(groups[-1][0]) <= self.budget:
+            width = longest(groups[-1][0]) if groups else 0
+            rows, padding = rows + len(example.sequences), padding + width - longest(example)
+            if groups and rows * width <= self.budget and padding <= self.budget * PASS_COST:
                 groups[-1].append(example)
             else:
                 groups.append([example])
-                rows = len(example.sequences)
+                rows, padding = len(example.sequences), 0
         return groups

@@ -5,10 +5,12 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 UNSUPERVISED = -100
 
 
+ModelKind = Literal["decoder", "encoder", "encoder_decoder"]
 Unit = Literal["row", "line", "instance"]
 
 
@@ -46,6 +48,11 @@ class TokenSequence:
         supervised = self.supervised[index].copy()
         supervised[:1] = False
         return TokenSequence(self.ids[index], supervised)
+
+    @property
+    def key(self) -> int:
+        """A hash of its tokens, and of which are supervised."""
+        return xxh3_64_intdigest(self.ids.tobytes() + self.supervised.tobytes())
 
     @property
     def labels(self) -> NDArray[np.int32]:

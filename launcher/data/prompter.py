@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.data.chat_template import ChatTemplate, Text
 from launcher.data.encoder import Encoder
-from launcher.data.example import TokenSequence
+from launcher.data.example import ModelKind, TokenSequence
 from launcher.errors import InputError
 from launcher.files import json_digest
 
@@ -16,8 +16,8 @@ REMEMBERED_STRETCHES = 512
 
 
 class Prompter:
-    def __init__(self, tokenizer: Any, today: date | None = None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, today: date | None = None, kind: ModelKind = "decoder") -> None:
+        self.tokenizer, self.kind = tokenizer, kind
         self.template = ChatTemplate(tokenizer, today)
         self._today = today
         self.encode = Encoder(tokenizer)
@@ -30,16 +30,20 @@ class Prompter:
         sample = self.tokenizer("A sample, in 2 parts.")["input_ids"]
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else [type(self.tokenizer).__name__, self.tokenizer.get_vocab()]
-        return json_digest([rules, sample, self.template.source, self.tokenizer.special_tokens_map, str(self._today)])
+        return json_digest(
+            [rules, sample, self.template.source, self.tokenizer.special_tokens_map, str(self._today), self.kind]
+        )
 
     def stop_id(self, *, chat: bool) -> int:
         """The token that ends an answer."""
-        stop = self.template.turn_end[0] if chat else None
+        stop = self.template.turn_end[0] if chat and self.kind == "decoder" else None
         if stop is None and self._eos is None:
             raise InputError("model.name: the tokenizer has no end token, so the model could never learn to stop.")
         return int(self._eos if stop is None else stop)
 
     def prompt_ids(self, text: Text) -> list[int]:
+        if self.kind != "decoder":  # an encoder reads a whole text, with the tokens that close one
+            return self.encode(text.prompt, add_special_tokens=True)
         if text.chat:
             return self._encode_chat(text.prompt)
         ids = self.encode(text.prompt, add_special_tokens=True)
@@ -49,9 +53,15 @@ class Prompter:
 
     def answer_ids(self, text: Text) -> list[int]:
         """The answer as it follows its prompt, closed by exactly one stop token."""
-        ids = self._continuation(text) if self._adds_leading_space and text.prompt else self.encode(text.answer)
+        if self.kind != "decoder":
+            ids = self.encode(text.answer, add_special_tokens=True)
+        else:
+            ids = self._continuation(text) if self._adds_leading_space and text.prompt else self.encode(text.answer)
         stop = self._stop_of(text)
         return ids if ids[-1:] == [stop] else [*ids, stop]
+
+    def encode_pair(self, first: str, second: str) -> list[int]:
+        return list(self.tokenizer(first, second, verbose=False)["input_ids"])
 
     def sequence(self, text: Text) -> TokenSequence:
         return TokenSequence.of(self.prompt_ids(text), self.answer_ids(text))
@@ -61,7 +71,11 @@ class Prompter:
         found: list[tuple[list[int], list[tuple[int, int]]]] = []
         for turn in reversed(turns):
             prompt = self.prompt_ids(turn)
-            if found and (end := self._end_within(found[-1][0], found[-1][1][-1][0], prompt, turn)):
+            if (
+                found
+                and self.kind == "decoder"
+                and (end := self._end_within(found[-1][0], found[-1][1][-1][0], prompt, turn))
+            ):
                 found[-1][1].append((len(prompt), end))
             else:
                 ids = prompt + self.answer_ids(turn)
@@ -77,6 +91,8 @@ class Prompter:
 
     def decode(self, ids: list[int], *, after: list[int]) -> str:
         """The text that `ids` add to `after`. Decoded alone, they could lose a leading space."""
+        if self.kind != "decoder":  # whose answers stand alone, and may start with a special token
+            return self._decode(ids[1:] if after and ids[:1] == [self._bos] else ids)
         context = after[-8:]
         before, whole = self._decode(context), self._decode(context + ids)
         return whole[len(before) :] if whole.startswith(before) else self._decode(ids)

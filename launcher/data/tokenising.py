@@ -14,7 +14,7 @@ import xxhash
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from launcher.data.chunks import COLUMNS, Chunk, Chunker
-from launcher.data.formats import choose_format
+from launcher.data.formats import choose_format, restore_format
 from launcher.data.formats.base import Format
 from launcher.data.limits import Limits, TooLong
 from launcher.data.prompter import Prompter
@@ -25,6 +25,7 @@ from launcher.errors import InputError
 from launcher.files import write_json
 from launcher.reports.logs import console
 from launcher.spec.data import NaturalInstructionsSpec
+from launcher.spec.objectives import AnyObjective
 
 SUMMARY, TOKENS, INDEX_FILE, REJECTED = "summary.json", "tokens.arrow", "index.bin", "rejected.jsonl"
 MOST_ERRORS = 1000  # then the rest of the file is not read
@@ -32,7 +33,7 @@ PLAIN_LINE_SECONDS = 10
 _SCHEMA = pa.schema([(name, pa.large_list(pa.from_numpy_dtype(dtype))) for name, dtype in COLUMNS.items()])
 
 
-def tokenise(reader: Reader, prompter: Prompter, limits: Limits, folder: Path) -> None:
+def tokenise(reader: Reader, prompter: Prompter, limits: Limits, task: AnyObjective, folder: Path) -> None:
     """Bad rows are stored too, so that every rank reports them without reading the source again."""
     source, rows, broken = reader.source, reader.rows(), []
     for first in rows:
@@ -45,7 +46,7 @@ def tokenise(reader: Reader, prompter: Prompter, limits: Limits, folder: Path) -
         cause = f'no row matches "where" ({source.where})' if source.where else "it is empty"
         raise broken[0] if broken else InputError(f"{source.location} gives no examples: {cause}.")
     found = source.model_copy(update={"split": reader.split})
-    format_ = choose_format(source, first)(prompter, found, limits.block_length)
+    format_ = choose_format(source, first, task.type)(prompter, found, limits, task)
     _check_options(format_)
     added = np.array(sorted(id_ for id_ in prompter.tokenizer.added_tokens_decoder if id_ < limits.vocabulary), np.intp)
     files = {name: number for number, name in enumerate(reader.files)}
@@ -69,12 +70,9 @@ def tokenise(reader: Reader, prompter: Prompter, limits: Limits, folder: Path) -
             show(chunk.size, summary.counts["examples"])
             if summary.counts["errors"] >= MOST_ERRORS or (most and summary.counts["examples"] >= most):
                 break
-    facts = {
-        "form": format_.form,
-        "chat": format_.chat,
-        "has_answers": format_.has_answers,
-        "unused_columns": _unused(format_, first),
-    }
+    form = format_.form_for(first)
+    facts = {"form": form, "format": format_.name, "chat": restore_format(form, prompter, task).chat}
+    facts |= {"has_answers": format_.has_answers, "unused_columns": _unused(format_, first)}
     kept = {"examples": min(most or summary.counts["examples"], summary.counts["examples"])}
     write_json(folder / SUMMARY, summary.to_json() | facts | kept)
 
@@ -98,7 +96,7 @@ class _Summary:
         self._ids: dict[str, set[int]] = {name: set() for name in ("read_ids", "predicted_ids", "stop_ids")}
 
     def is_error(self, error: RowError) -> bool:
-        return (self._limits.overflow if isinstance(error, TooLong) else self._limits.on_invalid) == "error"
+        return (self._limits.overflow if isinstance(error, TooLong) else self._limits.on_invalid) != "drop"
 
     def add(self, chunk: Chunk) -> None:
         counts = self.counts

@@ -69,7 +69,7 @@ class Engine:
 
     @property
     def cutter(self) -> Cutter:
-        return Cutter(self.network.path.packing, self.micro_batch_tokens, self.ranks.rank, self.ranks.count)
+        return self.network.cutter(self.micro_batch_tokens, self.ranks.rank, self.ranks.count)
 
     def forward(self, computation: Computation) -> Tensor:
         return self._engine(computation)
@@ -124,7 +124,7 @@ class Engine:
             self._backward(loss, 0.0)
         self._step(lr=0.0)
         for state in self._optimizer.state.values():  # a checkpoint from before the first update holds no count
-            state["step"].zero_()
+            state["step"] *= 0
 
     def close(self) -> None:
         """Free the gradients and the optimizer's state."""
@@ -137,7 +137,7 @@ class Engine:
 
     def _step(self, lr: float) -> None:
         for group in self._optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_ratio"]
         self._engine.step()
 
     def _gradient_norm(self) -> float:

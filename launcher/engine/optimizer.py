@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.optimization import Adafactor
 
 from launcher.engine.backend import deepspeed, read_whole
 from launcher.engine.ranks import Ranks
@@ -16,11 +17,14 @@ WEIGHT = "weight"
 
 def make_optimizer(spec: OptimizerSpec, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
     """The loop sets the learning rate before each step."""
-    groups = [
-        {"params": [p for p in parameters if len(whole_shape(p)) > 1], "weight_decay": spec.weight_decay},
-        {"params": [p for p in parameters if len(whole_shape(p)) <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW([g for g in groups if g["params"]], lr=0.0, betas=spec.betas, eps=spec.eps, fused=True)
+    by_settings: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for parameter in sorted(parameters, key=lambda parameter: len(whole_shape(parameter)) <= 1):
+        decay = spec.weight_decay if len(whole_shape(parameter)) > 1 else 0.0
+        by_settings.setdefault((decay, getattr(parameter, "lr_ratio", 1)), []).append(parameter)
+    groups = [{"params": own, "weight_decay": decay, "lr_ratio": ratio} for (decay, ratio), own in by_settings.items()]
+    if spec.type == "adafactor":
+        return Adafactor(groups, lr=0.0, scale_parameter=False, relative_step=False, warmup_init=False)
+    return torch.optim.AdamW(groups, lr=0.0, betas=spec.betas, eps=spec.eps, fused=True)
 
 
 class OptimizerState:
@@ -41,7 +45,8 @@ class OptimizerState:
 
     def read(self, parameter: Tensor) -> dict[str, Tensor]:
         if self._stage == 0:
-            return {WEIGHT: parameter.detach(), **self._optimizer.state.get(parameter, {})}
+            own = self._optimizer.state.get(parameter, {})
+            return {WEIGHT: parameter.detach()} | {key: torch.as_tensor(value) for key, value in own.items()}
         state: dict[str, Tensor] = next(iter(self._optimizer.state.values()), {})
         return {WEIGHT: read_whole(parameter)} | {
             key: self._access.safe_get_full_optimizer_state(parameter, key) if value.ndim else value
@@ -51,7 +56,9 @@ class OptimizerState:
     def write(self, parameter: Any, tensors: dict[str, Tensor]) -> None:
         """The optimizer must have taken a step, or it has no state to write to."""
         for key, value in tensors.items():
-            if self._stage == 0:
+            if self._stage == 0 and key != WEIGHT and not isinstance(self._optimizer.state[parameter][key], Tensor):
+                self._optimizer.state[parameter][key] = value.item()  # Adafactor counts its steps in Python
+            elif self._stage == 0:
                 (parameter.data if key == WEIGHT else self._optimizer.state[parameter][key]).copy_(value)
             elif key != WEIGHT and value.ndim == 0:
                 for state in self._optimizer.state.values():

@@ -49,7 +49,7 @@ def _unrelated(example: Example, copies: int, vocabulary: int) -> Batch:
         for sequence in example.sequences:
             sequences.append(TokenSequence(ids := sequence.ids.copy(), sequence.supervised))
             ids[0] = (ids[0] + copy) % vocabulary
-    return pack(sequences)
+    return replace(pack(sequences), is_made_up=True)
 
 
 def _fits(engine: Engine, objective: Objective, plan: Plan, layout: Layout, batch: Batch) -> bool:

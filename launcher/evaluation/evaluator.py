@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -23,25 +23,32 @@ from launcher.evaluation.runner import Runner
 from launcher.files import drafting
 from launcher.objectives.base import Objective
 from launcher.spec.evaluate import EvaluateSpec
+from launcher.spec.objectives import AnyObjective
 
 log = logging.getLogger(__name__)
 
 Scores = dict[str, dict[str, float]]
 EXAMPLES_PER_RANK = 256  # cut at once: enough for common prefixes to meet
-DEFAULT_NEW_TOKENS = 256
+DEFAULT_NEW_TOKENS, VERBALIZER_TOKENS = 256, 16
 MOST_GROUPS = 1000  # a column with more values is no grouping
-CPU_PASS_TOKENS = 2048
 
 
-def check_scorable(spec: EvaluateSpec, sets: Mapping[str, ExampleSet], watched: ExampleSet | None) -> None:
+def check_scorable(
+    spec: EvaluateSpec, objective: AnyObjective, sets: Mapping[str, ExampleSet], watched: ExampleSet | None
+) -> None:
     """Before any weights are loaded."""
+    for field, metric in [
+        *(("metrics", name) for name in spec.metrics),
+        *[("best", spec.best_metric)] * bool(spec.best),
+    ]:
+        if metric not in (*objective.metrics, *spec.answer_metrics):
+            own = ", ".join(objective.metrics)
+            raise InputError(f'evaluate.{field}: objective.type "{objective.type}" has no {metric}. It has {own}.')
     answered = [all(examples.each("has_answers")) for examples in sets.values()]
     if spec.answer_metrics and sets and not any(answered):
-        raise InputError(
-            f"evaluate.metrics: {spec.answer_metrics[0]} scores answers, and plain text has none. Remove it."
-        )
+        raise InputError(f"evaluate.metrics: {spec.answer_metrics[0]} scores answers, and no set has any. Remove it.")
     if watched and spec.best_metric in spec.answer_metrics and not all(watched.each("has_answers")):
-        raise InputError(f"evaluate.best: {spec.best_metric} scores answers, and that set is plain text. Use loss.")
+        raise InputError(f"evaluate.best: {spec.best_metric} scores answers, and that set has none. Use loss.")
     if spec.rouge_tokenizer != "auto":
         rouge_tokenizer(spec.rouge_tokenizer)
 
@@ -55,13 +62,11 @@ class Evaluator:
 
     def score(self, sets: Mapping[str, ExampleSet], runner: Runner, predictions: Path | None = None) -> Scores:
         """Each example counts once. Every rank must make the call, and gets the same scores."""
-        if runner.network.device.type == "cpu":  # without a backward pass, nothing cuts a pass into pieces
-            runner = replace(runner, cutter=replace(runner.cutter, budget=min(runner.cutter.budget, CPU_PASS_TOKENS)))
         scores = {name: self._by_objective(examples, runner) for name, examples in sets.items()}
         asked = {
             name: examples
             for name, examples in sets.items()
-            if self.spec.answer_metrics and any(examples.each("has_answers"))
+            if (self.spec.answer_metrics or self.objective.generates) and any(examples.each("has_answers"))
         }
         answers = {name: self._answers(examples, runner) for name, examples in asked.items()}
 
@@ -78,7 +83,7 @@ class Evaluator:
     def _by_objective(self, examples: ExampleSet, runner: Runner) -> dict[str, float]:
         sums: Counter[str] = Counter()
         remaining, started = iter(examples), time.monotonic()
-        with runner.passes(partial(self.objective.measure, runner.forward)) as forward:
+        with runner.passes(partial(self.objective.one_pass, runner.forward)) as forward:
             while chunk := list(islice(remaining, EXAMPLES_PER_RANK * runner.ranks.count)):
                 for batch in runner.cutter.micro_batches(runner.cutter.share(chunk)):
                     sums.update(self.objective.measure(forward, batch))
@@ -91,8 +96,9 @@ class Evaluator:
     def _answers(self, examples: ExampleSet, runner: Runner) -> list[tuple[Example, Ids]]:
         """For each conversation's last answer."""
         asked = [example for example in examples if example.notes.get("references") != []]
-        answers = (example.sequences[-1].last_answer for example in asked)
-        most = self.spec.max_new_tokens or max([DEFAULT_NEW_TOKENS, *(one.stop - one.start for one in answers)])
+        answers = (example.sequences[0].last_answer for example in asked)
+        usual = VERBALIZER_TOKENS if self.objective.generates else DEFAULT_NEW_TOKENS
+        most = self.spec.max_new_tokens or max([usual, *(one.stop - one.start for one in answers)])
         own = getattr(getattr(runner.network.model, "generation_config", None), "eos_token_id", None)
         stop_ids = [*self.stop_ids(examples), *(own if isinstance(own, list) else [] if own is None else [own])]
         started = time.monotonic()
@@ -114,7 +120,10 @@ class Evaluator:
         judge = Judge(self.spec, [answer.references[0] for answer in answers])
         each = [judge.each(answer) for answer in answers]
         scores = judge.over(answers, each) | {"gen_len": fmean(len(ids) for _, ids in pairs)}
-        for kind in ("task", "category"):
+        scores |= self.objective.judge(
+            [(one.sequences[0], text) for (one, _), text in zip(pairs, generated, strict=True)]
+        )
+        for kind in ("task", "category") if self.spec.answer_metrics else ():
             groups: dict[str, list[int]] = {}
             for place, (example, _) in enumerate(pairs):
                 if group := example.notes.get(kind):
@@ -134,12 +143,12 @@ class Evaluator:
     def _references(self, example: Example) -> list[str]:
         if references := example.notes.get("references"):
             return list(references)
-        sequence = example.sequences[-1]
+        sequence = example.sequences[0]
         ids = sequence.ids[sequence.last_answer].tolist()
         is_closed = ids[-1] in self.prompter.tokenizer.all_special_ids
         return [self.prompter.decode(ids[: len(ids) - is_closed], after=_prompt(example))]
 
 
 def _prompt(example: Example) -> Ids:
-    sequence = example.sequences[-1]
+    sequence = example.sequences[0]
     return list(example.notes.get("prompt_ids") or sequence.ids[: sequence.last_answer.start].tolist())

@@ -1,10 +1,12 @@
 """Greedy answers to many prompts, in groups of like length."""
 
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from inspect import signature
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +15,9 @@ from launcher.data.example import Example, Origin, TokenSequence
 from launcher.errors import InputError
 from launcher.evaluation.runner import Runner
 from launcher.models.network import Forward
+from launcher.models.root import root_of
 from launcher.models.source import context_of
+from launcher.models.stock import padded
 from launcher.ops.key_values import Extending, Filling, KeyValues
 from launcher.ops.loss import likeliest
 
@@ -21,7 +25,14 @@ Ids = list[int]
 MOST_ROWS, STOCK_ROWS = 256, 16
 CPU_CACHE_BYTES = 1 << 30
 # A model's own generation config may hold any of these, and they act on greedy answers too.
-_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
+_GREEDY: dict[str, Any] = {
+    "do_sample": False,
+    "num_beams": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+}
+_GREEDY |= {"forced_bos_token_id": None, "forced_eos_token_id": None, "early_stopping": False, "length_penalty": 1.0}
 
 
 @dataclass(frozen=True)
@@ -31,36 +42,48 @@ class Limit:
     stop_ids: Sequence[int]
     max_new_tokens: int
     context: int | None
+    apart: bool = False
+    """The answer goes to a decoder of its own, and so has the whole context."""
+
+    @classmethod
+    def of(cls, model: Any, stop_ids: Sequence[int], max_new_tokens: int) -> "Limit":
+        context, root = context_of(model.config), root_of(model)
+        return cls(
+            stop_ids,
+            max_new_tokens,
+            context and context - (root.length if root else 0),
+            model.config.is_encoder_decoder,
+        )
 
     def room(self, prompt: Ids) -> int:
         if self.context is None:
             return self.max_new_tokens
-        if len(prompt) >= self.context:
+        if len(prompt) >= self.context + self.apart:
             raise InputError(f"A prompt has {len(prompt)} tokens, and the model's context is {self.context}.")
-        return min(self.max_new_tokens, self.context - len(prompt))
+        return min(self.max_new_tokens, self.context - (0 if self.apart else len(prompt)))
 
 
 def generate(runner: Runner, prompts: Sequence[Ids], stop_ids: Sequence[int], max_new_tokens: int) -> list[Ids]:
     """Each answer without its stop token. Every rank must make the call, with the same prompts, and gets them all."""
     network, ranks = runner.network, runner.ranks
-    limit = Limit(stop_ids, max_new_tokens, context_of(network.model.config))
+    limit = Limit.of(network.model, stop_ids, max_new_tokens)
     longest = max(len(prompt) + limit.room(prompt) for prompt in prompts)
+    alone = network.path.packing == "single" or (network.family.packing_limit(longest) or [""])[0] == "single"
+    if network.path.shares:
+        has_cache = not getattr(network.model, "needs_whole_sequences", False)
+        continued, sizes = _with_cache if has_cache else _without_cache, (MOST_ROWS, _cache_tokens(runner))
+    else:
+        continued, sizes = _without_cache if runner.filler else _by_stock, (STOCK_ROWS, sys.maxsize)
     own = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))[ranks.rank :: ranks.count]
     answers: list[Ids] = []
     with runner.passes(lambda filler: _likeliest(runner.forward, filler)) as forward:
-        if network.path.packing == "packed":
-            most_rows = 1 if network.family.packing_limit(longest) else MOST_ROWS
-            for group in _groups([prompts[index] for index in own], limit, most_rows, _cache_tokens(runner)):
-                answers += _with_cache(runner, forward, group, limit)
-        else:
-            most_rows = STOCK_ROWS if network.path.packing == "padded" else 1
-            for group in _groups([prompts[index] for index in own], limit, most_rows):
-                answers += (_without_cache if runner.filler else _by_stock)(runner, forward, group, limit)
+        for group in _groups([prompts[index] for index in own], limit, 1 if alone else sizes[0], sizes[1]):
+            answers += continued(runner, forward, group, limit)
     found = dict(pair for share in ranks.gather(list(zip(own, answers, strict=True))) for pair in share)
     return [found[index] for index in range(len(prompts))]
 
 
-def _groups(prompts: list[Ids], limit: Limit, most_rows: int, most_tokens: float = torch.inf) -> Iterator[list[Ids]]:
+def _groups(prompts: list[Ids], limit: Limit, most_rows: int, most_tokens: int) -> Iterator[list[Ids]]:
     """`prompts` are sorted by length."""
     group: list[Ids] = []
     for prompt in prompts:
@@ -87,9 +110,13 @@ def _likeliest(forward: Forward, batch: Batch) -> list[int]:
     return forward(lambda network: likeliest(network.logits(batch).float())).tolist()
 
 
-def _passes(runner: Runner, prompts: Sequence[Ids]) -> Iterator[tuple[list[int], Batch]]:
-    """Micro-batches whose one target for each prompt is its next token, and which prompts those are."""
-    examples = [Example((TokenSequence.of(prompt, prompt[-1:]),), Origin("", 0)) for prompt in prompts]
+def _passes(runner: Runner, prompts: Sequence[Ids], answers: Sequence[Ids]) -> Iterator[tuple[list[int], Batch]]:
+    """Micro-batches whose last target for each prompt is its answer's next token, and which prompts those are."""
+    apart = runner.network.family.kind != "decoder"
+    parts = (
+        (prompt, answer) if apart else (prompt + answer, []) for prompt, answer in zip(prompts, answers, strict=True)
+    )
+    examples = [Example((TokenSequence.of(read, [*written, 0]),), Origin("", 0)) for read, written in parts]
     rows = {example.sequences[0]: row for row, example in enumerate(examples)}
     for batch in runner.cutter.micro_batches(examples):
         yield [rows[sequence] for sequence in batch.sequences], batch
@@ -111,8 +138,10 @@ class _Answers:
 
 def _with_cache(runner: Runner, forward: Forward, prompts: list[Ids], limit: Limit) -> list[Ids]:
     """Common prefixes are read once, and rows that have ended leave the group."""
-    store, answers = KeyValues([len(prompt) for prompt in prompts], runner.network.device), _Answers(prompts, limit)
-    for rows, batch in _passes(runner, prompts):
+    answers, root = _Answers(prompts, limit), root_of(runner.network.model)
+    prompts = [root.ids + prompt for prompt in prompts] if root else prompts
+    store = KeyValues([len(prompt) for prompt in prompts], runner.network.device)
+    for rows, batch in _passes(runner, prompts, answers.ids):
         answers.extend(rows, _likeliest(forward, replace(batch, attention=Filling(store, rows, batch.paths))))
     rows = list(range(len(prompts)))
     while answers.open:
@@ -127,11 +156,12 @@ def _with_cache(runner: Runner, forward: Forward, prompts: list[Ids], limit: Lim
 
 
 def _without_cache(runner: Runner, forward: Forward, prompts: list[Ids], limit: Limit) -> list[Ids]:
-    """For sharded weights on a path that has no cache of ours: each token reads all before it again."""
+    """Where neither our cache nor the stock one can serve: each token reads all before it again."""
     answers = _Answers(prompts, limit)
     while going := sorted(answers.open):
-        for places, batch in _passes(runner, [prompts[row] + answers.ids[row] for row in going]):
-            answers.extend([going[place] for place in places], _likeliest(forward, batch))
+        for places, batch in _passes(runner, [prompts[row] for row in going], [answers.ids[row] for row in going]):
+            last = dict(zip(batch.target_sequences.tolist(), _likeliest(forward, batch), strict=True))
+            answers.extend([going[place] for place in places], last.values())
     return answers.ids
 
 
@@ -151,16 +181,23 @@ def stock_answers(model: Any, prompts: list[Ids], limit: Limit, options: dict[st
     rooms, width = {limit.room(prompt) for prompt in prompts}, max(map(len, prompts))
     # A model with attention of its own may ignore the mask that padding needs, and a prompt near the end of the
     # context would cut the others' answers short.
-    if len(prompts) > 1 and (len(rooms) > 1 or not model._can_set_attn_implementation()):
+    pads = limit.apart or (model._can_set_attn_implementation() and not root_of(model))
+    if len(prompts) > 1 and (len(rooms) > 1 or not pads):
         return [stock_answers(model, [prompt], limit, options)[0] for prompt in prompts]
     # Padded with its own first token, so that a penalty on repetition sees nothing new.
     ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
+    if limit.apart:  # an encoder may count positions from the row's start
+        ids, mask = (
+            padded([*map(np.array, rows)], ids.device) for rows in (prompts, [[1] * len(one) for one in prompts])
+        )
     stops = list(limit.stop_ids)
     settings = {"eos_token_id": stops, "pad_token_id": stops[0]} | (
         {"do_sample": False} | options if options else _GREEDY
     )
     if "attention_mask" in signature(model.forward).parameters:
         settings["attention_mask"] = mask
-    rows = model.generate(input_ids=ids, max_new_tokens=rooms.pop(), **settings)[:, width:].tolist()
+    rows = model.generate(input_ids=ids, max_new_tokens=rooms.pop(), **settings)[
+        :, 1 if limit.apart else width :
+    ].tolist()
     return [row[: next((place for place, id_ in enumerate(row) if id_ in stops), len(row))] for row in rows]

@@ -58,8 +58,7 @@ class Evaluate(Hook):
             self._check_patience(progress)
 
     def score(self, sets: Mapping[str, ExampleSet], engine: Engine, occasion: str) -> Scores:
-        filler = engine.filler if engine.stage == 3 else None
-        runner = Runner(engine.network, engine.forward, engine.cutter, engine.ranks, filler, self._check_stop)
+        runner = Runner.of(engine, self._check_stop)
         scores = self._evaluator.score(sets, runner, self._predictions / f"{occasion}.jsonl")
         for name, own in scores.items():
             shown = ", ".join(f"{metric} {value:.4f}" for metric, value in own.items() if "_for_" not in metric)

@@ -1,5 +1,6 @@
 """A trained model, ready for use."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
@@ -10,10 +11,11 @@ import torch
 
 from launcher.data.batch import pack
 from launcher.data.chat_template import Text
-from launcher.data.cutting import Cutter
-from launcher.data.example import Example, TokenSequence
+from launcher.data.example import TokenSequence
 from launcher.data.formats import restore_format
 from launcher.data.formats.base import TYPED
+from launcher.data.formats.classification import Classification
+from launcher.data.limits import Limits, layout_for
 from launcher.data.prompter import Prompter
 from launcher.data.rows import Row
 from launcher.engine.device import describe_hardware, device_for
@@ -24,12 +26,13 @@ from launcher.export.description import Description
 from launcher.export.trained import Trained
 from launcher.methods import make_method
 from launcher.models import paths
+from launcher.models.families import family_of
 from launcher.models.network import Network
 from launcher.models.precision import DTYPES
 from launcher.models.probe import Probe, probe_batch
-from launcher.models.source import context_of
+from launcher.objectives import make_objective
+from launcher.objectives.classification import Classify
 from launcher.plan.kernels import Kernels
-from launcher.plan.layouts import FAST_PASS_TOKENS
 from launcher.spawn.environment import Place
 from launcher.spec.job import Precision
 
@@ -43,20 +46,26 @@ class TunedModel:
 
     def __init__(self, model: Any, tokenizer: Any, description: Description) -> None:
         self.model, self.tokenizer = model, tokenizer
-        self._prompter = Prompter(tokenizer, description.model.template_date)
-        self.format = restore_format(description.form, self._prompter)
+        self._prompter = Prompter(tokenizer, description.model.template_date, family_of(model).kind)
+        self.format = restore_format(description.form, self._prompter, description.objective)
+        self._objective = make_objective(description.objective, self._prompter)
         self._method = make_method(description.method)
         self._stop_ids: list[int] = description.generation_config(model).eos_token_id
         self._fastest: tuple[type[paths.Path], Kernels] | None = None
 
     def generate(self, prompt: Prompt, max_new_tokens: int = 256, **options: Any) -> str:
-        """The answer alone. It is greedy, unless `options` for the `generate` of transformers say otherwise."""
+        """The answer alone. It is greedy, unless `options` for the `generate` of transformers say otherwise.
+
+        After classification, it is the name of the likeliest class.
+        """
         return self.generate_many([prompt], max_new_tokens, **options)[0]
 
     def generate_many(self, prompts: Sequence[Prompt], max_new_tokens: int = 256, **options: Any) -> list[str]:
+        if isinstance(self._objective, Classify) and not self._objective.generates:
+            return [max(chances, key=chances.__getitem__) for chances in self.classify_many(prompts)]
         encoded = [self._prompt_ids(self._text(prompt)) for prompt in prompts]
         if options or len(prompts) < FEWEST_FOR_PROBE:
-            limit = Limit(self._stop_ids, max_new_tokens, context_of(self.model.config))
+            limit = Limit.of(self.model, self._stop_ids, max_new_tokens)
             order = sorted(range(len(encoded)), key=lambda index: len(encoded[index]))
             found: dict[int, Ids] = {}
             for group in (order[start : start + STOCK_ROWS] for start in range(0, len(order), STOCK_ROWS)):
@@ -65,41 +74,62 @@ class TunedModel:
                 )
             answers = [found[index] for index in range(len(encoded))]
         else:
-            with self._runner(encoded[0]) as runner:
+            with self._runner(fast=True) as runner:
                 answers = generate(runner, encoded, self._stop_ids, max_new_tokens)
         return [self._prompter.decode(answer, after=prompt) for prompt, answer in zip(encoded, answers, strict=True)]
 
+    def classify(self, prompt: Prompt) -> dict[str, float]:
+        """After classification: each class's probability, by name."""
+        return self.classify_many([prompt])[0]
+
+    def classify_many(self, prompts: Sequence[Prompt]) -> list[dict[str, float]]:
+        objective, format_ = self._objective, self.format
+        if not isinstance(objective, Classify) or not isinstance(format_, Classification):
+            raise InputError("This model was not trained for classification. Use generate or log_prob.")
+        room = Limit.of(self.model, [], 1).context
+        format_.limits = Limits(sys.maxsize, room, "truncate", layout=layout_for(self._prompter.kind, objective.spec))
+        examples = [format_.fitted(format_.row_of(_as_row(prompt)), 0) for prompt in prompts]
+        found: dict[TokenSequence, list[float]] = {}
+        with self._runner(fast=len(prompts) >= FEWEST_FOR_PROBE) as runner, runner.passes(len) as forward:  # type: ignore[arg-type]
+            for batch in runner.cutter.micro_batches(examples):
+                found |= dict(
+                    zip(batch.sequences, objective.log_likelihoods(forward, batch)[0].softmax(1).tolist(), strict=True)
+                )
+        return [dict(zip(objective.spec.names, found[example.sequences[0]], strict=True)) for example in examples]
+
     def log_prob(self, prompt: Prompt, completion: str) -> float:
         """The log-probability of the completion as a whole answer: the sum over its tokens and the closing one."""
-        text = self._text(prompt, completion)
-        batch = pack([TokenSequence.of(self._prompt_ids(text), self._prompter.answer_ids(text))])
+        if isinstance(self.format, Classification) and not self.format.has_answers:
+            row = self.format.row_of(_as_row(prompt))
+            batch = pack([self.format.labelled(row, self.format.class_of(completion, row))])
+        else:
+            text = self._text(prompt, completion)
+            batch = pack([TokenSequence.of(self._prompt_ids(text), self._prompter.answer_ids(text))])
         with torch.no_grad():
             return -float(Network(self.model, self.model.dtype, self.model.device).loss(batch))
 
     @contextmanager
-    def _runner(self, sample: Ids) -> Iterator[Runner]:
+    def _runner(self, *, fast: bool) -> Iterator[Runner]:
         """On the fastest path that leaves `model` as callable as it was."""
         network = Network(self.model, self.model.dtype, self.model.device)
         family, device = network.family, network.device
         try:
             if self._fastest:
                 network.take(self._fastest[0](family, self._fastest[1]))
-            else:
-                batch = probe_batch(Example((TokenSequence.of([], 2 * sample),), TYPED), family.config.vocab_size)
+            elif fast:
+                batch = probe_batch(self.format.sample(), family)
                 flash = describe_hardware(device, 1, 1).has_flash and network.dtype != torch.float32
                 best = (family.packing_limit(0) or ("packed",))[0]
                 probe = Probe(network, network, batch, training=False)
                 probe.choose_path(best, Kernels(True, flash=flash), self._method.fused_path(family))
                 self._fastest = type(network.path), network.path.kernels
-            yield Runner(network, network, Cutter(network.path.packing, 2 * FAST_PASS_TOKENS[device.type]))
+            yield Runner.alone(network)
         finally:
             network.take(paths.SinglePath(family))
 
     def _text(self, prompt: Prompt, answer: str | None = None) -> Text:
-        if isinstance(prompt, str | Row):
-            return self.format.text(prompt, answer)
-        if isinstance(prompt, Mapping):
-            return self.format.text(Row(dict(prompt), TYPED), answer)
+        if isinstance(prompt, str | Row | Mapping):
+            return self.format.text(_as_row(prompt), answer)
         if not self.format.chat:
             raise InputError("This model was not trained on a chat template, so it takes no messages. Give it text.")
         row = Row({"messages": [dict(message) for message in prompt]}, TYPED)
@@ -109,6 +139,12 @@ class TunedModel:
         if not (ids := self._prompter.prompt_ids(text)):
             raise InputError("The prompt is empty, and this model has no token to start from.")
         return ids
+
+
+def _as_row(prompt: Prompt) -> str | Row:
+    if not isinstance(prompt, str | Row | Mapping):
+        raise InputError("A prompt is text, or a dict with the columns that were trained on.")
+    return Row(dict(prompt), TYPED) if isinstance(prompt, Mapping) else prompt
 
 
 def load(run: str | PathLike[str], *, precision: Precision | None = None) -> TunedModel:

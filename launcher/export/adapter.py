@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from launcher.errors import InputError, JobError, listing
+from launcher.methods.ia3 import Scale
 from launcher.methods.lora_layer import lora_layers
 from launcher.methods.token_rows import modules_with_rows
+from launcher.models.families import family_of
 from launcher.models.weights import ReadWhole, whole_shape
-from launcher.spec.methods import LoraSpec
+from launcher.spec.methods import AnyMethod
 
 ROWS = ".token_rows"
 
@@ -26,7 +28,7 @@ class Adapter:
     tensors: dict[str, Tensor]
     """By parameter name. `lora_B` of a fused layer is stacked by part, or spread out as one plain pair."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """The fields of `LoraSpec` that the file states."""
+    """The fields of the method's spec that the file states."""
     scales: dict[str, float] = field(default_factory=dict)
     """By layer, where the file states them."""
     token_ids: list[int] = field(default_factory=list)
@@ -39,9 +41,13 @@ class Adapter:
         scales = {name: layer.scaling for name, layer in lora_layers(model).items()}
         return cls("the trained model", tensors, {}, scales, rows.token_ids.tolist() if rows else [])
 
-    def complete(self, spec: LoraSpec) -> LoraSpec:
+    def complete(self, spec: AnyMethod) -> AnyMethod:
         """Take from the file each setting that the spec leaves out."""
-        return LoraSpec.model_validate(self.settings | spec.model_dump(exclude_unset=True))
+        if (own := self.settings.get("type", "lora")) != spec.type:
+            raise InputError(
+                f'{self.origin} was trained with "{own}", but method.type is "{spec.type}". Set that to "{own}".'
+            )
+        return type(spec).model_validate(self.settings | spec.model_dump(exclude_unset=True))
 
     def fitted(self, model: nn.Module) -> Self:
         """The adapter in the model's own layout. Anything short of a whole match is an error that lists the keys."""
@@ -52,11 +58,22 @@ class Adapter:
                 stacked = up.flatten()[layer.places.cpu()]
                 if torch.equal(layer.spread(stacked), up):
                     tensors[f"{name}.lora_B"] = stacked
+        for name, scale in (
+            (f"{name}.scale", module) for name, module in model.named_modules() if isinstance(module, Scale)
+        ):
+            whole = tensors.get(name)  # PEFT scales all of a fused layer, the queries too
+            if (
+                whole is not None
+                and len(whole) == scale.size
+                and torch.equal(scale.spread(scale.gathered(whole)), whole)
+            ):
+                tensors[name] = scale.gathered(whole)
 
         def shape(name: str) -> list[int]:
             wanted = list(whole_shape(parameters[name]))
             return [len(self.token_ids), wanted[1]] if name.endswith(ROWS) else wanted
 
+        class_head = tuple(f"{name}." for name in family_of(model).class_head)  # it stays new if the adapter has none
         first_names: dict[int, str] = {}
         for name in filter(tensors.__contains__, parameters):
             first_names.setdefault(id(parameters[name]), name)
@@ -65,8 +82,9 @@ class Adapter:
             "missing keys": [
                 name
                 for name, parameter in parameters.items()
-                if name not in tensors
-                and not (name.endswith(ROWS) and (id(parameter) in first_names or not self.token_ids))
+                if id(parameter) not in first_names
+                and not (name.endswith(ROWS) and not self.token_ids)
+                and not (name.startswith(class_head) and not any(key.startswith(class_head) for key in tensors))
             ],
             "wrong shapes": [
                 f"{name} is {list(tensor.shape)}, not {shape(name)}"
@@ -90,8 +108,7 @@ class Adapter:
             raise InputError(
                 f"{self.origin} does not fit the model:\n"
                 + "\n".join(lines)
-                + "\nCheck model.name, and give method.r, "
-                "method.alpha and method.targets the adapter's values or leave them out."
+                + "\nCheck model.name, and give the method's settings the adapter's values or leave them out."
             )
         return replace(self, tensors=tensors)
 

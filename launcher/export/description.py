@@ -1,7 +1,7 @@
 """What travels with the weights in an exported folder."""
 
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from launcher.errors import InputError
 from launcher.files import read_json, write_json
 from launcher.spec.job import ModelSpec, TrainPrecision
 from launcher.spec.methods import MethodSpec
+from launcher.spec.objectives import ObjectiveSpec, SftSpec
 
 FORMAT = 1
 FILE = "zerolora.json"
@@ -28,6 +29,12 @@ class Description:
     form: dict[str, Any]
     """How a prompt is written for the trained model."""
     stop_ids: list[int]
+    objective: ObjectiveSpec = field(default_factory=SftSpec)
+
+    @property
+    def method_settings(self) -> dict[str, Any]:
+        """Those that a job which starts from these weights takes over."""
+        return self.method.model_dump(exclude={"dropout", "init_from", "budget", "lr_ratio", "init_text"})
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
@@ -56,5 +63,5 @@ class Description:
     def write(self, folder: Path, model: Any, tokenizer: Any) -> None:
         write_json(folder / FILE, {"format": FORMAT, **self.to_json()})
         tokenizer.save_pretrained(folder)
-        # save_pretrained would refuse the contradictory sampling settings that many published models have.
-        self.generation_config(model).to_json_file(folder / "generation_config.json")
+        if self.stop_ids:  # save_pretrained would refuse the contradictory settings that many published models have
+            self.generation_config(model).to_json_file(folder / "generation_config.json")

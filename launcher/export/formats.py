@@ -6,41 +6,44 @@ from typing import Literal, assert_never
 import torch
 from torch import Tensor
 
-from launcher.data.batch import pack
-from launcher.data.example import TokenSequence
 from launcher.data.formats import restore_format
 from launcher.data.prompter import Prompter
 from launcher.engine.backend import read_whole
 from launcher.errors import InputError
 from launcher.export.adapter import Adapter
+from launcher.export.folder import write_adapter
 from launcher.export.loralib import write_loralib
 from launcher.export.merged import export_merged
-from launcher.export.peft import write_peft
+from launcher.export.peft import is_in_peft
 from launcher.export.trained import Trained, folder_source
 from launcher.export.whole_model import Result, export_tuned
+from launcher.methods import make_method
+from launcher.models.families import Family, family_of
 from launcher.models.network import Network
 from launcher.models.precision import DTYPES
+from launcher.models.probe import probe_batch
 from launcher.spec.job import Precision
-from launcher.spec.methods import LoraSpec
+from launcher.spec.methods import AnyMethod, LoraSpec
 
 ExportFormat = Literal["peft", "loralib", "merged"]
 
 
-def _adapter_result(run: Path, result: Result) -> Path:
-    adapter = Adapter.of(result.model, read_whole)
-    result.ranks.on_first(
-        lambda: write_peft(run / "adapter", adapter, result.model, result.tokenizer, result.description)
-    )
-    return run / "adapter"
+def write_result(run: Path, result: Result) -> Path:
+    """Into a run folder. It may free the model. Every rank must make the call."""
+    if result.description.method.type == "full":
+        export_tuned(folder := run / "model", result)
+    else:
+        adapter, folder = Adapter.of(result.model, read_whole), run / "adapter"
+        result.ranks.on_first(
+            lambda: write_adapter(folder, adapter, result.model, result.tokenizer, result.description)
+        )
+    return folder
 
 
-def _model_result(run: Path, result: Result) -> Path:
-    export_tuned(run / "model", result)
-    return run / "model"
-
-
-RESULTS = {"lora": _adapter_result, "full": _model_result}
-"""By method: writes the result into a run folder, and may free the model. Every rank must make the call."""
+def _formats_for(method: AnyMethod, skeleton: Family) -> list[ExportFormat]:
+    can: dict[ExportFormat, bool] = {"peft": is_in_peft(method, skeleton), "loralib": isinstance(method, LoraSpec)}
+    can["merged"] = make_method(method).mergeable
+    return [format_ for format_, possible in can.items() if possible]
 
 
 def export(trained: Trained, format_: ExportFormat, to: Path, precision: Precision | None = None) -> None:
@@ -50,20 +53,22 @@ def export(trained: Trained, format_: ExportFormat, to: Path, precision: Precisi
             f"--to: {to} exists already. Remove it, or name a new {'file' if format_ == 'loralib' else 'folder'}."
         )
     description, method = trained.description, trained.description.method
-    if format_ != "merged" and not isinstance(method, LoraSpec):
-        raise InputError(f'--format {format_} is for LoRA, and this run\'s method is "{method.type}". Use merged.')
     source = trained.source()
+    if format_ not in (possible := _formats_for(method, family_of(source.skeleton()))):
+        remedy = f"Use {' or '.join(possible)}" if possible else "Its adapter folder opens with launcher.load"
+        raise InputError(f'--format {format_} cannot express this run, whose method is "{method.type}". {remedy}.')
     model, tokenizer = trained.load(source, torch.float32 if precision == "fp32" else None), source.tokenizer
     match format_:
         case "peft":
-            write_peft(to, Adapter.of(model, Tensor.detach), model, tokenizer, description)
+            write_adapter(to, Adapter.of(model, Tensor.detach), model, tokenizer, description)
         case "loralib":
             assert isinstance(method, LoraSpec)
             write_loralib(to, Adapter.of(model, Tensor.detach), model, method)
         case "merged":
-            prompter = Prompter(tokenizer, description.model.template_date)
-            text = restore_format(description.form, prompter).text("What is two and two?", "Two and two are four.")
-            sample = pack([TokenSequence.of([], prompter.sequence(text).ids.tolist())])
+            prompter = Prompter(tokenizer, description.model.template_date, source.kind)
+            sample = probe_batch(
+                restore_format(description.form, prompter, description.objective).sample(), family_of(model)
+            )
             frozen = (parameter.dtype for parameter in model.parameters() if not parameter.requires_grad)
             dtype = DTYPES[precision] if precision else next(frozen, model.dtype)
             network = Network(model, dtype, torch.device("cpu"))
@@ -72,7 +77,7 @@ def export(trained: Trained, format_: ExportFormat, to: Path, precision: Precisi
                 network,
                 tokenizer,
                 description,
-                lambda at: folder_source(at, description.model).load(None),
+                lambda at: folder_source(at, description).load(None),
                 sample,
                 dtype,
             )

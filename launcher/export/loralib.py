@@ -24,7 +24,7 @@ _SPLIT_KEY = re.compile(
 
 
 def check_expressible(model: nn.Module) -> None:
-    if others := [name for name in adapter_parameters(model) if "lora_" not in name]:
+    if others := [name for name in adapter_parameters(model) if not name.endswith(("lora_A", "lora_B"))]:
         raise InputError(f"A loralib file holds LoRA matrices only, and would lose {listing(others)}. Export as PEFT.")
 
 
@@ -32,7 +32,9 @@ def write_loralib(path: Path, adapter: Adapter, model: nn.Module, spec: LoraSpec
     check_expressible(model)
     tensors: Any = OrderedDict(adapter.tensors)
     # The keys hold neither the scale nor the layout. torch keeps this attribute of a state dict, and loaders skip it.
-    tensors._metadata = {"zerolora": spec.model_dump(mode="json", exclude={"dropout", "init_from"})}
+    tensors._metadata = {
+        "zerolora": spec.model_dump(mode="json", exclude={"dropout", "init_from", "budget", "lr_ratio"})
+    }
     with drafting(path) as draft:
         torch.save(tensors, draft)
         adapter.check_reloaded(read_loralib(draft), model)
@@ -43,7 +45,7 @@ def read_loralib(path: Path) -> Adapter:
     tensors, flags = _joined(stored)
     downs = {key.removesuffix(".lora_A"): tensor for key, tensor in tensors.items() if key.endswith(".lora_A")}
     if settings := getattr(stored, "_metadata", {}).get("zerolora"):
-        return Adapter(str(path), tensors, settings, dict.fromkeys(downs, settings["alpha"] / settings["r"]))
+        return Adapter(str(path), tensors, settings, dict.fromkeys(downs, LoraSpec.model_validate(settings).scale))
     ups = [tensor for key, tensor in tensors.items() if key.endswith(".lora_B") and tensor.ndim == 2]
     if not ups:
         raise InputError(f"{path} holds no keys that end in .lora_B, but {listing(stored, 4)}.")

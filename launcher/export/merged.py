@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from launcher.data.batch import Batch
-from launcher.errors import JobError
+from launcher.errors import InputError, JobError
 from launcher.export.description import Description
 from launcher.export.whole_model import release, write_model
 from launcher.files import drafting
+from launcher.methods.ia3 import Scale
 from launcher.methods.lora_layer import LoraLinear
+from launcher.models.linear import dense_weight, is_transposed
 from launcher.models.network import Network
 from launcher.models.precision import row_errors
 
@@ -32,12 +35,15 @@ def export_merged(
 ) -> None:
     """Write the merged model, free the trained one, and compare what `load` makes of the files."""
     model, head = network.model, network.family.head
-    tied = head.weight is network.family.embedding.weight and not isinstance(head, LoraLinear)
+    if any(hasattr(module, "has_new_bias") for module in model.modules()):
+        raise InputError(
+            "--format merged: the stock model has no place for the biases that were added. Use launcher.load."
+        )
+    untied = {"tie_word_embeddings": False} if isinstance(head, LoraLinear) else {}
     with torch.no_grad(), drafting(folder) as draft:
         expected = network.exact_logits(sample)
         draft.mkdir()
-        tensors = _merged_tensors(model, dtype, without=network.family.name_of(head) + ".weight" if tied else "")
-        write_model(draft, tensors, model, tokenizer, description, dtype=dtype, tie_word_embeddings=tied)
+        write_model(draft, _merged_tensors(model, dtype), model, tokenizer, description, dtype=dtype, **untied)
         release(model)
         error = float(row_errors(Network(load(draft), dtype, network.device).exact_logits(sample), expected).max())
         if error > TOLERANCE[dtype]:
@@ -47,15 +53,28 @@ def export_merged(
             )
 
 
-def _merged_tensors(model: nn.Module, dtype: torch.dtype, without: str) -> Iterator[tuple[str, Tensor]]:
+def _merged_tensors(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """A tied weight comes once, unless an adapter has made it differ."""
+    seen = set()
     for name, tensor in model.state_dict(keep_vars=True).items():
         owner_name, _, key = name.rpartition(".")
         owner: Any = model.get_submodule(owner_name)
-        if name == without or key in ("lora_A", "lora_B", "token_rows"):
+        is_added = key.startswith("lora_") or key == "token_rows" or isinstance(owner, Scale)
+        if is_added or (id(tensor) in seen and not isinstance(owner, LoraLinear)):
             continue
-        value = tensor.detach()
-        if key == "weight" and isinstance(owner, LoraLinear):
-            value = owner.merged_weight()
-        elif key == "weight" and hasattr(owner, "token_rows"):
+        seen.add(id(tensor))
+        value = _merged_weight(owner) if key == "weight" and isinstance(owner, nn.Linear | Conv1D) else tensor.detach()
+        if key == "weight" and hasattr(owner, "token_rows"):
             value = value.float().index_copy(0, owner.token_ids, owner.token_rows)
+        if key == "bias" and hasattr(owner, "after"):
+            value = owner.after(value.float())
         yield name, value.to(dtype) if isinstance(tensor, nn.Parameter) else value
+
+
+def _merged_weight(layer: Any) -> Tensor:
+    weight = layer.merged_weight() if isinstance(layer, LoraLinear) else dense_weight(layer)
+    if hasattr(layer, "before"):
+        weight = layer.before(weight.float())
+    if hasattr(layer, "after"):
+        weight = layer.after(weight.float().T).T
+    return weight.T if is_transposed(layer) else weight

@@ -13,15 +13,17 @@ from launcher.engine.checkpoint import MANIFEST, Checkpoint, newest_whole
 from launcher.engine.ranks import Ranks
 from launcher.errors import InputError
 from launcher.export.description import Description
-from launcher.export.peft import CONFIG, read_peft
+from launcher.export.folder import read_adapter
+from launcher.export.peft import CONFIG
 from launcher.methods import make_method
-from launcher.methods.base import Setup
+from launcher.methods.setup import Setup
 from launcher.models.families import family_of
 from launcher.models.source import ModelSource
 from launcher.models.weights import grow_vocabulary, trainable_parameters
 from launcher.reports.run_folder import RunFolder
 from launcher.spec import load_spec
 from launcher.spec.job import ModelSpec
+from launcher.spec.objectives import head_labels
 from launcher.state import State, Stateful
 
 log = logging.getLogger(__name__)
@@ -51,9 +53,10 @@ class Blueprint(Stateful):
         self.untrained_ids = state.values["untrained_ids"]
 
 
-def folder_source(folder: Path, like: ModelSpec) -> ModelSource:
+def folder_source(folder: Path, description: Description) -> ModelSource:
     """An exported whole model."""
-    return ModelSource(ModelSpec(name=str(folder), trust_remote_code=like.trust_remote_code))
+    spec = ModelSpec(name=str(folder), trust_remote_code=description.model.trust_remote_code)
+    return ModelSource(spec, labels=head_labels(description.objective))
 
 
 @dataclass(frozen=True)
@@ -94,11 +97,11 @@ class Trained:
         """As much of a spec as the weights carry."""
         stored = self.description.to_json()
         fields = {"model": stored["model"], "method": stored["method"], "train": {"precision": stored["precision"]}}
-        return fields | {"data": {"train": "."}, "output_dir": "."}
+        return fields | {"objective": stored["objective"], "data": {"train": "."}, "output_dir": "."}
 
     @property
     def _is_whole_model(self) -> bool:
-        return not self.checkpoint and not (self.folder / CONFIG).exists()
+        return not self.checkpoint and (self.folder / "config.json").exists() and not (self.folder / CONFIG).exists()
 
     @property
     def _blueprint(self) -> dict[str, Any]:
@@ -108,13 +111,14 @@ class Trained:
     def source(self) -> ModelSource:
         """The model that the trained weights go into, with the tokenizer that was trained."""
         if self._is_whole_model:
-            return folder_source(self.folder, self.description.model)
+            return folder_source(self.folder, self.description)
         if self.checkpoint:  # the template's file may have changed, or be gone
             spec = self.description.model
             source = ModelSource(spec.model_copy(update={"chat_template": None}) if spec.template_file else spec)
             source.tokenizer.chat_template = self._blueprint["chat_template"]
         else:
             source = ModelSource(self.description.model, self.folder)
+        source.labels = head_labels(self.description.objective)
         if source.digest != self.description.model_digest:
             raise InputError(f"The files of {source.spec.name} have changed since {self.folder} was trained on them.")
         return source
@@ -139,8 +143,9 @@ class Trained:
             for name, parameter in parameters.items():
                 parameter.data.copy_(self.checkpoint.weight(name))
         else:
-            adapter = read_peft(self.folder)
+            adapter = read_adapter(self.folder)
             apply_method(adapter.token_ids)
             adapter.load_into(model)
-        model.generation_config = description.generation_config(model)
+        if description.stop_ids:
+            model.generation_config = description.generation_config(model)
         return model.eval()

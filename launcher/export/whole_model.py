@@ -109,7 +109,7 @@ def export_tuned(folder: Path, result: Result) -> None:
     def noted(model: nn.Module, digests: dict[str, str]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in stored_tensors(model):
             result.check_stop()
-            digests[name] = _digest(tensor)
+            digests[name] = tensor_digest(tensor)
             yield name, tensor
 
     draft, tensors = draft_of(folder), noted(model, written)
@@ -136,5 +136,5 @@ def export_tuned(folder: Path, result: Result) -> None:
             remove(draft)
 
 
-def _digest(tensor: Tensor) -> str:
+def tensor_digest(tensor: Tensor) -> str:
     return xxhash.xxh3_128_hexdigest(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)

@@ -1,28 +1,26 @@
 """The Method seam."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
+from launcher.errors import InputError, listing
+from launcher.methods.fused import FusedPath, can_fuse
+from launcher.methods.own_weights import train_class_head
+from launcher.methods.setup import Setup
+from launcher.methods.token_rows import train_token_rows
 from launcher.models.families import Family
 from launcher.models.paths import Path
-from launcher.models.weights import ReadWhole
 from launcher.state import Stateful
-
-
-@dataclass(frozen=True)
-class Setup:
-    seed: int = 0
-    untrained_tokens: dict[int, str] = field(default_factory=dict)
-    """By id, the tokens whose embeddings mean nothing yet. The method must train them, or refuse."""
-    read: ReadWhole = Tensor.detach
 
 
 class Method(Stateful, ABC):
     name = "method"
+    trains_token_rows: ClassVar[bool] = True
+    """False where its export has no place for them."""
+    mergeable: ClassVar[bool] = True
+    """What it trains can be written into the stock model's own weights."""
 
     def __init__(self, spec: Any) -> None:
         self.spec = spec
@@ -32,12 +30,27 @@ class Method(Stateful, ABC):
         return compute
 
     def fused_path(self, family: Family) -> type[Path] | None:
-        """A faster path than the general ones, if the method has one for this model. Asked after `apply`."""
-        return None
+        """A faster path than the general ones, if there is one for this model. Asked after `apply`."""
+        return FusedPath if can_fuse(family) else None
 
-    @abstractmethod
     def apply(self, family: Family, setup: Setup) -> None:
         """Change the model so that exactly its trainable parameters, all in fp32, require a gradient.
 
         It is also called on a model without weights, so that bad settings are refused before any are loaded.
         """
+        family.model.requires_grad_(False)
+        with setup.drawing(family):
+            train_class_head(family, setup)
+            self.insert(family, setup)
+        can = self.trains_token_rows and family.kind == "decoder" and not family.classifies
+        if setup.untrained_tokens and not family.embedding.weight.requires_grad and not can:
+            raise InputError(
+                f'The model has not learnt {listing(setup.untrained_tokens.values())}, and method.type "'
+                f'{self.spec.type}" cannot train their embeddings here. Use "embedding" or "full", or LoRA with the '
+                "embedding in method.modules_to_save, or do without those tokens."
+            )
+        train_token_rows(family, setup)
+
+    @abstractmethod
+    def insert(self, family: Family, setup: Setup) -> None:
+        """Add modules, or make some of the frozen model's own parameters trainable."""

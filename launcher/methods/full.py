@@ -2,7 +2,8 @@
 
 import torch
 
-from launcher.methods.base import Method, Setup
+from launcher.methods.base import Method
+from launcher.methods.setup import Setup
 from launcher.models.families import Family
 
 
@@ -10,5 +11,5 @@ class Full(Method):
     def base_dtype(self, compute: torch.dtype | None) -> torch.dtype | None:
         return torch.float32
 
-    def apply(self, family: Family, setup: Setup) -> None:
+    def insert(self, family: Family, setup: Setup) -> None:
         family.model.requires_grad_(True)

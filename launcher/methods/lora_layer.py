@@ -7,10 +7,12 @@ import loralib
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from launcher.models.families import linear_sizes
+from launcher.models.linear import dense_weight, is_transposed, linear_sizes, product, projected
 from launcher.models.network import AdapterDropout
+from launcher.models.weights import ReadWhole
+from launcher.ops.projection import Frozen, Projection
+from launcher.spec.methods import LoraSpec
 
 
 class LoraLinear(loralib.Linear):
@@ -21,14 +23,16 @@ class LoraLinear(loralib.Linear):
     """
 
     def __init__(
-        self, base: Any, r: int, alpha: float, dropout: float, parts: list[Tensor] | None, generator: torch.Generator
+        self, base: Any, spec: LoraSpec, parts: list[Tensor] | None, generator: torch.Generator, read: ReadWhole
     ) -> None:
-        inputs, outputs = linear_sizes(base)
+        (inputs, outputs), r = linear_sizes(base), spec.r
         with torch.device("meta"):
-            super().__init__(inputs, outputs, r=r, lora_alpha=alpha, merge_weights=False)
+            super().__init__(inputs, outputs, r=r, lora_alpha=spec.alpha, merge_weights=False)
         self.weight, self.bias = base.weight, base.bias
-        self.fan_in_fan_out = isinstance(base, Conv1D)
-        self.lora_dropout = AdapterDropout(dropout)
+        self.matrices: Any = getattr(base, "matrices", None)
+        self.fan_in_fan_out, self.scaling = is_transposed(base), spec.scale
+        self.lora_dropout = AdapterDropout(spec.dropout)
+        self.gate: nn.Module | None = None
         self.pairs = len(parts) if parts else 1
 
         device = base.weight.device
@@ -40,9 +44,20 @@ class LoraLinear(loralib.Linear):
 
         places = None
         if parts:
-            columns = torch.arange(self.pairs * r).view(self.pairs, r)
+            columns = torch.arange(self.pairs * r, device="cpu").view(self.pairs, r)
             places = torch.cat([rows[:, None] * self.pairs * r + columns[index] for index, rows in enumerate(parts)])
         self.register_buffer("places", places, persistent=False)
+        self.lora_B.lr_ratio = spec.lr_ratio  # type: ignore[attr-defined]
+
+        self.is_dora = spec.dora
+        if spec.dora:
+            squares = dense_weight(base, read).float().square().sum(1).to(device)
+            self.register_buffer("squares", squares, persistent=False)
+            self.lora_magnitude_vector = nn.Parameter(squares.sqrt())
+
+    @property
+    def is_sum_of_products(self) -> bool:
+        return not self.is_dora and self.gate is None
 
     def reset_parameters(self) -> None:
         """loralib would draw the frozen weight anew."""
@@ -59,17 +74,46 @@ class LoraLinear(loralib.Linear):
         return F.linear(self.lora_dropout(x), self.lora_A) * self.scaling, self.spread(self.lora_B)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.fan_in_fan_out:
-            frozen = x @ self.weight
-            frozen = frozen if self.bias is None else frozen + self.bias
-        else:
-            frozen = F.linear(x, self.weight, self.bias)
-        return frozen + F.linear(*self.low_rank(x))
+        if self.matrices and self.is_sum_of_products:
+            return projected(x, self._projection)
+        update = F.linear(*self.low_rank(x))
+        if self.is_dora:
+            with torch.no_grad():
+                frozen_down = product(self, self.lora_A, None)
+            return self.rescaled(product(self, x, None) + update, frozen_down)
+        return product(self, x, self.bias) + (update if self.gate is None else update * self.gate(x))
+
+    def _projection(self, dtype: torch.dtype) -> Projection:
+        frozen = Frozen(
+            self.matrices,
+            None if self.bias is None else self.bias.to(dtype),
+            ((0, self.out_features, len(self.lora_A)),),
+        )
+        down, up, dropout = (
+            (self.lora_A * self.scaling).to(dtype),
+            self.spread(self.lora_B).to(dtype),
+            self.lora_dropout,
+        )
+        return Projection(frozen, down, (up,), dropout.p * dropout.training)
+
+    def rescaled(self, output: Tensor, frozen_down: Tensor) -> Tensor:
+        """DoRA's last step, on an output without its bias. `frozen_down` is `A @ W.T`."""
+        # As a change, since half precision cannot tell a gain near one from one.
+        output = torch.addcmul(output, output, (self._gain(frozen_down) - 1).to(output.dtype))
+        return output if self.bias is None else output + self.bias.to(output.dtype)
+
+    def _gain(self, frozen_down: Tensor) -> Tensor:
+        """Each row's magnitude over the norm of `W + s B A`, which is never formed, and gets no gradient."""
+        with torch.no_grad(), torch.autocast(frozen_down.device.type, enabled=False):
+            down, up = self.lora_A.float(), self.spread(self.lora_B).float() * self.scaling
+            squares = self.squares + (torch.addmm(frozen_down.T.float(), up, down @ down.T, beta=2) * up).sum(1)
+        return self.lora_magnitude_vector * squares.clamp(min=1e-24).rsqrt()
 
     def merged_weight(self) -> Tensor:
-        """In fp32, so that it is rounded once."""
-        update = self.spread(self.lora_B) @ self.lora_A * self.scaling
-        return self.weight.float() + (update.T if self.fan_in_fan_out else update)
+        """`[outputs, inputs]`, in fp32, so that it is rounded once."""
+        frozen = dense_weight(self).float()
+        weight = frozen + self.spread(self.lora_B) @ self.lora_A * self.scaling
+        return weight * self._gain(self.lora_A @ frozen.T)[:, None] if self.is_dora else weight
 
 
 def lora_layers(model: nn.Module) -> dict[str, LoraLinear]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from launcher.errors import InputError, listing
-from launcher.methods.base import Setup
+from launcher.methods.setup import Setup
 from launcher.models.families import Family
 from launcher.models.weights import ReadWhole
 
@@ -20,6 +20,8 @@ ROWS_AT_ONCE = 8192
 
 def untrained_ids(family: Family, read_ids: list[int], predicted_ids: list[int], read: ReadWhole) -> list[int]:
     """Of the tokens that the model is to read and to predict, those that it never learnt."""
+    if family.kind != "decoder" or family.classifies:  # their special tokens are all in use from the start
+        return []
     embedding: Any = family.embedding
 
     def norms(weight: Tensor) -> Tensor:
@@ -45,6 +47,7 @@ def untrained_ids(family: Family, read_ids: list[int], predicted_ids: list[int],
 class RowsHead(nn.Linear):
     """A head in which `token_rows` stand in for the rows `token_ids` of the weight."""
 
+    is_sum_of_products = True
     token_rows: nn.Parameter
     token_ids: Tensor
 
@@ -69,7 +72,7 @@ def _use_rows(embedding: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Ten
 
 def train_token_rows(family: Family, setup: Setup) -> None:
     """Train the untrained tokens' input and output rows, unless the whole matrix is trained already."""
-    if not setup.untrained_tokens:
+    if not setup.untrained_tokens or family.classifies:
         return
     ids = torch.tensor(sorted(setup.untrained_tokens))
     embedding: Any = family.embedding

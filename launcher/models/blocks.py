@@ -32,6 +32,7 @@ def has_fused_blocks(family: Family) -> bool:
     return (
         config.model_type in FUSED_FAMILIES
         and type(family.model).__module__.startswith("transformers.models.")
+        and not getattr(family.model, "needs_whole_sequences", False)
         and _activation(config) in get_args(Activation)
         and not getattr(config, "use_bidirectional_attention", False)
     )

@@ -7,7 +7,8 @@ from torch import nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from launcher.models.families import Family, linear_sizes
+from launcher.models.families import Family
+from launcher.models.linear import linear_sizes
 from launcher.models.weights import count_parameters, whole_shape
 from launcher.plan.facts import ModelFacts
 
@@ -17,7 +18,8 @@ def model_facts(family: Family, longest: int, *, fusable: bool) -> ModelFacts:
     model, layers = family.model, family.layers
     embedding: Any = family.embedding
     vocabulary, width = whole_shape(embedding.weight)
-    sizes = [linear_sizes(module) for module in layers.modules() if isinstance(module, nn.Linear | Conv1D)]
+    linears = [module for module in layers.modules() if isinstance(module, nn.Linear | Conv1D)]
+    sizes = [*map(linear_sizes, linears)]
     # Experts stored as one tensor, [experts, outputs, inputs], run for the few tokens that choose them.
     chosen = getattr(family.config, "num_experts_per_tok", None) or 0
     stacked = [shape for shape in map(whole_shape, layers.parameters()) if len(shape) == 3]
@@ -37,6 +39,12 @@ def model_facts(family: Family, longest: int, *, fusable: bool) -> ModelFacts:
         vocabulary=vocabulary,
         fusable=fusable,
         skips_modules=family.skips_modules,
+        shares_prefixes=family.kind == "decoder",
+        has_anatomy=family.has_anatomy,
+        has_extras=any(hasattr(one, name) for one in linears for name in ("before", "after", "lora_magnitude_vector")),
+        quantised_parameters=sum(
+            whole_shape(one.weight).numel() for one in linears if hasattr(one.weight, "full_shape")
+        ),
     )
     limit = family.packing_limit(longest)
     return replace(facts, packing=limit[0], packing_reason=limit[1]) if limit else facts

@@ -1,14 +1,19 @@
 """Where the parts of a model sit, and what its architecture allows."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from launcher.data.example import ModelKind, TokenSequence
 from launcher.errors import InputError
+from launcher.models.anatomy import ANATOMIES, Block, Side
+from launcher.models.linear import MatrixConv1D, MatrixLinear, linear_sizes
 from launcher.ops.loss import LogitTransform
 from launcher.spec.job import Packing
 
@@ -29,24 +34,88 @@ class Family:
     """A decoder that follows the conventions of transformers. Subclasses hold the exceptions."""
 
     model: PreTrainedModel
+    kind: ClassVar[ModelKind] = "decoder"
 
     @property
     def config(self) -> Any:
         return self.model.config.get_text_config()
 
     @property
-    def layers(self) -> nn.ModuleList:
-        stacks = [module for module in self.model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    def stacks(self) -> dict[Side, Any]:
+        """The modules that take embeddings through the layers, in the order in which they run."""
+        return {"decoder": (self.model.base_model if self.classifies else self.model).get_decoder()}
+
+    def layers_of(self, stack: nn.Module) -> nn.ModuleList:
+        lists = [module for module in stack.modules() if isinstance(module, nn.ModuleList)]
         depth = getattr(self.config, "num_hidden_layers", None) or getattr(self.config, "num_layers", None)
-        return next((stack for stack in stacks if len(stack) == depth), stacks[0] if stacks else nn.ModuleList())
+        return next((layers for layers in lists if len(layers) == depth), lists[0] if lists else nn.ModuleList())
+
+    @cached_property
+    def layers(self) -> nn.ModuleList:
+        return nn.ModuleList(layer for stack in self.stacks.values() for layer in self.layers_of(stack))
 
     @property
-    def embedding(self) -> nn.Module:
+    def has_anatomy(self) -> bool:
+        own_code = not type(self.model).__module__.startswith("transformers.models.")
+        # With that flag, BLOOM reads weights without calling their layers.
+        return (
+            self.model.config.model_type in ANATOMIES
+            and not own_code
+            and not getattr(self.config, "slow_but_exact", False)
+        )
+
+    def blocks(self, *, with_ffn: bool = False) -> list[Block]:
+        kind, names = self.model.config.model_type, {module: name for name, module in self.model.named_modules()}
+        blocks = [
+            ANATOMIES[kind].block(layer, names[layer], side, index)
+            for side, stack in (self.stacks.items() if self.has_anatomy else ())
+            for index, layer in enumerate(self.layers_of(stack))
+        ]
+        if not blocks or (with_ffn and not all(block.ffn_output for block in blocks)):
+            cause = (
+                "is a mixture of experts"
+                if blocks
+                else f"is not one whose layers we know ({', '.join(sorted(ANATOMIES))})"
+            )
+            raise InputError(f'method.type: this {kind} model {cause}. Use "lora", "embedding", "lm_head" or "full".')
+        return blocks
+
+    def part(self, name: str | None) -> Any:
+        return self.model.get_submodule(str(name))
+
+    @property
+    def embedding(self) -> Any:
         return self.model.get_input_embeddings()
 
     @property
+    def classifies(self) -> bool:
+        """Whether it has a head for classes in place of one for tokens."""
+        return type(self.model).__name__.endswith("ForSequenceClassification")
+
+    @property
+    def class_head(self) -> dict[str, nn.Module]:
+        """By name, all that lies between the last layer and the classes."""
+        names = ("score", "classifier", f"{self.model.base_model_prefix}.pooler") if self.classifies else ()
+        return {name: module for name, module in self.model.named_modules() if name in names}
+
+    @property
     def head(self) -> Any:
+        """The last linear layer."""
+        if self.classifies:
+            last = getattr(self.model, "score", None) or self.model.classifier
+            return getattr(last, "out_proj", last)
         return self.model.get_output_embeddings() or getattr(self.model, "lm_head", None)
+
+    @property
+    def width(self) -> int:
+        return int(self.config.hidden_size)
+
+    @property
+    def key_width(self) -> int:
+        """Of one token's keys in one layer."""
+        parts = self.blocks()[0].attentions[0]
+        outputs, layout = linear_sizes(self.part(parts.key))[1], self.qkv_layout(parts.key)
+        return len(self.qkv_rows(layout, outputs)[1]) if layout else outputs
 
     @property
     def head_size(self) -> int:
@@ -59,12 +128,15 @@ class Family:
 
     @property
     def logit_transform(self) -> LogitTransform:
+        if self.classifies:
+            return LogitTransform()
         scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
         return LogitTransform(scale, getattr(self.config, "final_logit_softcapping", None))
 
     def linears(self) -> dict[str, nn.Module]:
-        """The decoder's linear layers and the head, by name: all that can be swapped for another layer."""
-        inside = {*self.model.get_decoder().modules(), self.head}
+        """The stacks' linear layers and the head for tokens, by name: all that can be swapped for another layer."""
+        inside = {self.head, *(module for stack in self.stacks.values() for module in stack.modules())}
+        inside -= {module for part in self.class_head.values() for module in part.modules()}
         # A state-space mixer reads these two weights without calling their layers.
         mixers = [module for module in inside if hasattr(module, "A_log") and "mamba" in type(module).__name__.lower()]
         bypassed = {getattr(mixer, name, None) for mixer in mixers for name in ("dt_proj", "out_proj")}
@@ -131,19 +203,87 @@ class CodeGen(Family):
         return None  # four blocks, each in the order Q, V, K
 
 
-FAMILIES: dict[str, type[Family]] = {"gpt_bigcode": BigCode, "chatglm": ChatGlm, "codegen": CodeGen}
+class Encoder(Family):
+    """BERT and RoBERTa, always with a class head."""
+
+    kind: ClassVar[ModelKind] = "encoder"
+
+    @property
+    def stacks(self) -> dict[Side, Any]:
+        return {"encoder": self.model.base_model}
+
+    @property
+    def first_position(self) -> int:
+        return first_position(self.config)
+
+    def token_types(self, ids: np.ndarray) -> np.ndarray:
+        """1 for the second text of a pair. It follows the first separator, which is also the token that ends a row."""
+        return np.asarray(
+            (np.arange(len(ids)) > (ids == ids[-1]).argmax())
+            & (self.config.type_vocab_size > 1 and not self.first_position)
+        )
+
+    def classified(self, first: Tensor) -> Tensor:
+        """Logits from the last layer's output at each row's first token, `[rows, 1, width]`."""
+        pooler = self.model.base_model.pooler
+        return self.model.classifier(first if pooler is None else self.model.dropout(pooler(first)))
+
+    def packing_limit(self, longest: int) -> tuple[Packing, str] | None:
+        return _OWN_ROWS if getattr(self.model, "needs_own_rows", False) else None
+
+
+class EncoderDecoder(Family):
+    kind: ClassVar[ModelKind] = "encoder_decoder"
+
+    @property
+    def config(self) -> Any:
+        return self.model.config
+
+    @property
+    def stacks(self) -> dict[Side, Any]:
+        return {"encoder": self.model.get_encoder(), "decoder": self.model.get_decoder()}
+
+    def layers_of(self, stack: nn.Module) -> nn.ModuleList:
+        return next(module for module in stack.modules() if isinstance(module, nn.ModuleList))
+
+    def source_and_answer(self, sequence: TokenSequence) -> tuple[np.ndarray, np.ndarray]:
+        """What the encoder and the decoder read. The encoder has all that comes before the first supervised token."""
+        start = sequence.answer_start
+        return sequence.ids[:start], np.r_[self.config.decoder_start_token_id, sequence.inputs[start:]]
+
+    def packing_limit(self, longest: int) -> tuple[Packing, str] | None:
+        if self.config.model_type not in ("t5", "mt5"):
+            return "padded", "this model counts positions from the start of a row"
+        return _OWN_ROWS if getattr(self.model, "needs_own_rows", False) else None
+
+
+_OWN_ROWS: tuple[Packing, str] = ("padded", "in an encoder, this method needs a row for each example")
+FAMILIES: dict[str, type[Family]] = {
+    "gpt_bigcode": BigCode,
+    "chatglm": ChatGlm,
+    "codegen": CodeGen,
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), Encoder),
+}
+
+
+def family_type(config: Any) -> type[Family]:
+    return FAMILIES.get(config.model_type, EncoderDecoder if config.is_encoder_decoder else Family)
 
 
 def family_of(model: PreTrainedModel) -> Family:
-    return FAMILIES.get(model.config.model_type, Family)(model)
+    return family_type(model.config)(model)
 
 
-def linear_sizes(layer: Any) -> tuple[int, int]:
-    """Inputs and outputs. The weight's own shape is empty while it is sharded."""
-    return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
+def first_position(config: Any) -> int:
+    """RoBERTa's positions start after that of its padding."""
+    return int(config.pad_token_id + 1) if config.model_type.endswith("roberta") else 0
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
     """Some routers are subclasses that return more than a product."""
     kind = type(module)
-    return kind is Conv1D or kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear"
+    return (
+        kind in (Conv1D, MatrixConv1D, MatrixLinear)
+        or kind.forward is nn.Linear.forward
+        or kind.__name__ == "FalconLinear"
+    )

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.distributed._composable import checkpoint
 from transformers import PreTrainedModel
 
-from launcher.data.batch import Batch
+from launcher.data.batch import Batch, pack
+from launcher.data.cutting import Cutter
 from launcher.models.families import family_of
 from launcher.models.paths import Path, SinglePath
 from launcher.models.precision import Float32Arithmetic
+from launcher.models.root import root_of
 
 Computation = Callable[["Network"], Tensor]
 Forward = Callable[[Computation], Tensor]
@@ -45,20 +47,39 @@ class Network(nn.Module):
 
     def loss(self, batch: Batch) -> Tensor:
         """Cross-entropy summed over the batch's targets."""
-        return self.path.loss(batch.to(self.device), self.dtype)
+        return self.path.loss(self._ready(batch), self.dtype)
+
+    def log_probabilities(self, batch: Batch) -> Tensor:
+        """`[sequences]`: the sum over each one's targets, in fp32."""
+        ready = self._ready(batch)
+        each = self.path.log_probabilities(ready, self.dtype)
+        # In fp64, as the order of the additions is not fixed.
+        return (
+            each.new_zeros(len(batch.sequences), dtype=torch.float64)
+            .index_add(0, ready.target_sequences, each.double())
+            .float()
+        )
 
     def scores(self, batch: Batch) -> Tensor:
         """`[2, targets]`, without a gradient: each label's log-probability, and whether it is the likeliest token."""
-        return self.path.scores(batch.to(self.device), self.dtype)
+        return self.path.scores(self._ready(batch), self.dtype)
 
     def logits(self, batch: Batch) -> Tensor:
         """`[targets, vocabulary]`"""
-        return self.path.logits(batch.to(self.device))
+        return self.path.logits(self._ready(batch))
 
     def exact_logits(self, batch: Batch) -> Tensor:
         """As `logits`, but computed in fp32 whatever the precision."""
         with torch.autocast(self.device.type, enabled=False), Float32Arithmetic():
             return self.logits(batch)
+
+    def cutter(self, budget: int, rank: int = 0, ranks: int = 1) -> Cutter:
+        return Cutter(self.path.packing, budget, rank, ranks, self.path.shares)
+
+    def _ready(self, batch: Batch) -> Batch:
+        if (root := root_of(self.model)) and self.path.shares and batch.sequences and batch.sequences[0].ids[0] >= 0:
+            batch = pack(map(root.before, batch.sequences))
+        return batch.to(self.device)
 
     def take(self, path: Path) -> None:
         self.path = path

@@ -1,20 +1,24 @@
 """Paths: the ways to run a micro-batch through a model. All give the stock model's result."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from launcher.data.batch import Batch
-from launcher.data.example import TokenSequence
 from launcher.models import tree_backend
 from launcher.models.families import Family
-from launcher.ops.loss import Product, cross_entropy_sum, scores_of, target_scores
-from launcher.ops.matrices import MatrixPair
+from launcher.models.linear import dense_weight, hold_as
+from launcher.models.root import root_of
+from launcher.models.stock import stock_logits
+from launcher.models.weights import frozen_linears
+from launcher.ops.attention import AttentionOptions
+from launcher.ops.loss import Product, cross_entropy_sum, scores_of, target_log_probabilities, target_scores
+from launcher.ops.matrices import BlockedMatrix, MatrixPair, PlainMatrix, matrix_pair
 from launcher.plan.kernels import Kernels
 from launcher.spec.job import Packing
 
@@ -22,6 +26,8 @@ from launcher.spec.job import Packing
 class Path(ABC):
     name: ClassVar[str]
     packing: ClassVar[Packing]
+    shares: ClassVar[bool] = False
+    """It runs the batch's prefix tree."""
 
     def __init__(self, family: Family, kernels: Kernels | None = None) -> None:
         self.family, self.kernels = family, kernels or Kernels()
@@ -30,8 +36,10 @@ class Path(ABC):
         """The attention backend that the model must be set to. None for its own."""
         return None
 
-    def settle(self) -> None:  # noqa: B027
+    def settle(self) -> None:
         """No other path will be taken, so free what only they would need."""
+        for layer in frozen_linears(self.family) if self.kernels.matrices == "blocked" else ():
+            hold_as(layer, matrix_pair(dense_weight(layer), "blocked"))
 
     def unchanging(self) -> AbstractContextManager[None]:
         """No weight changes inside, and no gradient is taken, so what is derived from the weights may be kept."""
@@ -45,61 +53,53 @@ class Path(ABC):
         """Cross-entropy summed over the targets, in fp32."""
         return F.cross_entropy(self.logits(batch).float(), batch.target_labels, reduction="sum")
 
+    def log_probabilities(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+        """`[targets]`, in fp32."""
+        return -F.cross_entropy(self.logits(batch).float(), batch.target_labels, reduction="none")
+
     def scores(self, batch: Batch, dtype: torch.dtype) -> Tensor:
         """`[2, targets]`, without a gradient: each label's log-probability, and whether it is the likeliest token."""
         return scores_of(self.logits(batch).float(), batch.target_labels)
 
 
 class PaddedPath(Path):
-    """The stock forward pass. Padding goes on the right, where a causal model needs no mask for it."""
+    """The stock forward pass."""
 
     name = "padded"
     packing: ClassVar[Packing] = "padded"
 
     def logits(self, batch: Batch) -> Tensor:
-        return self._stock_logits(batch.sequences, batch.tokens.device)
-
-    def _stock_logits(self, sequences: tuple[TokenSequence, ...], device: torch.device) -> Tensor:
-        ids = np.empty((len(sequences), max(map(len, sequences))), dtype=np.int64)
-        supervised = np.zeros(ids.shape, dtype=np.bool_)
-        for row, sequence in enumerate(sequences):
-            ids[row] = np.pad(sequence.ids, (0, ids.shape[1] - len(sequence)), mode="edge")
-            supervised[row, : len(sequence)] = sequence.supervised
-        rows, places = (torch.from_numpy(index).to(device) for index in np.nonzero(supervised))
-        return self.family.model(input_ids=torch.from_numpy(ids).to(device), use_cache=False).logits[rows, places - 1]
+        return stock_logits(self.family, batch.sequences, batch.tokens.device)
 
 
-class SinglePath(PaddedPath):
+class SinglePath(Path):
     """The stock forward pass on each sequence alone, which is right by definition."""
 
     name = "single"
     packing: ClassVar[Packing] = "single"
 
     def logits(self, batch: Batch) -> Tensor:
-        return torch.cat([self._stock_logits((sequence,), batch.tokens.device) for sequence in batch.sequences])
+        return torch.cat([stock_logits(self.family, [sequence], batch.tokens.device) for sequence in batch.sequences])
 
 
-class PackedPath(Path):
-    """The stock modules on a prefix tree, with logits for supervised positions only."""
+class ChunkedHeadPath(Path):
+    """Computes logits for supervised positions only, and a chunk at a time."""
 
-    name = "packed"
-    packing: ClassVar[Packing] = "packed"
     head_matrix: MatrixPair | None = None
 
-    def attention(self) -> str | None:
-        return tree_backend.NAME
-
+    @abstractmethod
     def hidden(self, batch: Batch) -> Tensor:
         """The head's input, `[targets, width]`."""
-        output = self.family.model.base_model(
-            input_ids=batch.tokens[None],
-            position_ids=batch.positions[None],
-            # With no mask, transformers would guess at sequence boundaries from the positions.
-            attention_mask=torch.ones_like(batch.tokens[None], dtype=torch.bool),
-            use_cache=False,
-            prefix_tree=(batch, self.kernels),
-        )
-        return output[0][0][batch.target_slots]
+
+    def settle(self) -> None:
+        super().settle()
+        self._pack_head()
+
+    def _pack_head(self) -> None:
+        weight = self.family.head.weight
+        if self.kernels.matrices == "blocked" and not weight.requires_grad:
+            # The backward product gains too little to be worth a copy.
+            self.head_matrix = BlockedMatrix(weight.data), PlainMatrix(weight.data.T)
 
     def logits(self, batch: Batch) -> Tensor:
         head, hidden = self.family.head, self.hidden(batch)
@@ -112,12 +112,18 @@ class PackedPath(Path):
     def loss(self, batch: Batch, dtype: torch.dtype) -> Tensor:
         return self.head_loss(self.hidden(batch), batch.target_labels, dtype)
 
-    def scores(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+    def log_probabilities(self, batch: Batch, dtype: torch.dtype) -> Tensor:
         if not self._head_is_products:
-            return super().scores(batch, dtype)
-        head, products = self.family.head, self._products(self.hidden(batch))
-        return target_scores(
-            products, head.bias, batch.target_labels, self.family.logit_transform, dtype, self.head_matrix
+            return super().log_probabilities(batch, dtype)
+        return self._by_chunks(target_log_probabilities, batch, dtype)
+
+    def scores(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+        return self._by_chunks(target_scores, batch, dtype) if self._head_is_products else super().scores(batch, dtype)
+
+    def _by_chunks(self, function: Callable[..., Tensor], batch: Batch, dtype: torch.dtype) -> Tensor:
+        family, products = self.family, self._products(self.hidden(batch))
+        return function(
+            products, family.head.bias, batch.target_labels, family.logit_transform, dtype, self.head_matrix
         )
 
     def head_loss(self, hidden: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
@@ -131,8 +137,42 @@ class PackedPath(Path):
 
     @property
     def _head_is_products(self) -> bool:
-        return type(self.family.head) is nn.Linear or hasattr(self.family.head, "low_rank")
+        return type(self.family.head) is nn.Linear or getattr(self.family.head, "is_sum_of_products", False)
 
     def _products(self, hidden: Tensor) -> list[Product]:
         head = self.family.head
         return [(hidden, head.weight), *([head.low_rank(hidden)] if hasattr(head, "low_rank") else [])]
+
+
+class PackedPath(ChunkedHeadPath):
+    """A decoder's stock modules on a prefix tree."""
+
+    name = "packed"
+    packing: ClassVar[Packing] = "packed"
+    shares = True
+
+    def attention(self) -> str | None:
+        return tree_backend.NAME
+
+    def hidden(self, batch: Batch) -> Tensor:
+        root = root_of(self.family.model)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+            key, value = root.keys_and_values(layer, batch.tokens, key, value) if root else (key, value)
+            return batch.attention(query, key, value, batch.tree, options, self.kernels)
+
+        tokens = batch.tokens
+        inputs = (
+            {"inputs_embeds": root.embedded(self.family.embedding, tokens)[None]}
+            if root
+            else {"input_ids": tokens[None]}
+        )
+        output = self.family.model.base_model(
+            **inputs,
+            position_ids=batch.positions[None],
+            # With no mask, transformers would guess at sequence boundaries from the positions.
+            attention_mask=torch.ones_like(tokens[None], dtype=torch.bool),
+            use_cache=False,
+            prefix_tree=tree_backend.Pass(batch, attend),
+        )
+        return output[0][0][batch.target_slots]

@@ -10,41 +10,52 @@ import torch
 from torch import Tensor
 
 from launcher.data.batch import Batch, pack
-from launcher.data.example import Example, TokenSequence
+from launcher.data.example import TokenSequence
 from launcher.errors import InputError
+from launcher.models.families import Family, first_position
 from launcher.models.network import Forward, Network
-from launcher.models.paths import PackedPath, PaddedPath, Path, SinglePath
+from launcher.models.paths import PaddedPath, Path, SinglePath
 from launcher.models.precision import row_errors
-from launcher.models.weights import trainable_parameters
+from launcher.models.two_way_paths import packed_path
+from launcher.models.weights import trainable_parameters, whole_shape
 from launcher.ops.attention import AttentionOptions, tree_attention
 from launcher.plan.kernels import Kernels
 from launcher.spec.job import Packing
 
 log = logging.getLogger(__name__)
 
-PATHS: list[type[Path]] = [PackedPath, PaddedPath]  # fastest first
 TOLERANCE = 2e-3  # in fp32, paths differ by about 1e-5, and by up to 1e-3 in TF32
 # Gradients of so few tokens are noisy in half precision. A kernel that is wrong is off by about 1.
 GRADIENT_TOLERANCE = {torch.float32: 0.02, torch.float16: 0.3, torch.bfloat16: 0.5}
 PROMPT_TOKENS, ANSWER_TOKENS = 10, 4
 
 
-def excerpt(example: Example) -> TokenSequence:
+def excerpt(sequence: TokenSequence) -> TokenSequence:
     """A few tokens around the start of the answer. Some models fail without the tokens that end a prompt."""
-    sequence = example.sequences[0]
     start = max(0, sequence.answer_start - PROMPT_TOKENS)
     return sequence[start : start + PROMPT_TOKENS + ANSWER_TOKENS]
 
 
-def probe_batch(example: Example, vocabulary: int) -> Batch:
-    """Sequences of unequal length that part early, part late, and share nothing, with every token supervised."""
-    ids = np.resize(excerpt(example).ids, PROMPT_TOKENS + ANSWER_TOKENS)
+def probe_batch(sample: TokenSequence, family: Family) -> Batch:
+    """Sequences of unequal length that part early, part late, and share nothing."""
+    short, vocabulary = excerpt(sample), whole_shape(family.embedding.weight)[0]
+    ids = np.resize(short.inputs if family.classifies else short.ids, PROMPT_TOKENS + ANSWER_TOKENS)
+    ids = ids.clip(
+        min=first_position(family.config), max=vocabulary - 2
+    )  # RoBERTa takes a low id for padding wherever it stands
 
     def changed(place: int) -> np.ndarray:
         return np.insert(ids, place, (ids[place] + 1) % vocabulary)
 
-    variants = [ids, changed(PROMPT_TOKENS // 2), changed(len(ids) - 2), np.r_[changed(0)[:3], ids]]
-    return pack(TokenSequence.of([], variant.tolist()) for variant in variants)
+    variants = [
+        one.tolist() for one in (ids, changed(PROMPT_TOKENS // 2), changed(len(ids) - 2), np.r_[changed(0)[:3], ids])
+    ]
+    if family.classifies:
+        return pack(TokenSequence.of(variant, [index % 2]) for index, variant in enumerate(variants))
+    start = 0 if family.kind == "decoder" else PROMPT_TOKENS
+    return pack(
+        TokenSequence.of(one[: start and start + n], one[start and start + n :]) for n, one in enumerate(variants)
+    )
 
 
 @dataclass
@@ -63,9 +74,14 @@ class Probe:
         network, reason = self.network, None
         with network.evaluating():
             network.take(SinglePath(network.family))
-            allowed = [kind for kind in PATHS if kind.packing in get_args(Packing)[get_args(Packing).index(best) :]]
+            allowed = [
+                kind
+                for kind in (packed_path(network.family), PaddedPath)
+                if kind.packing in get_args(Packing)[get_args(Packing).index(best) :]
+            ]
             expected = self._exact_logits()
-            self._check_causal(expected)
+            if network.family.kind == "decoder" and not network.family.classifies:
+                self._check_causal(expected)
             for kind in allowed:
                 if not (problem := self._problem(f"The {kind.name} path", self._try_exactly, kind, expected)):
                     break
@@ -76,16 +92,18 @@ class Probe:
                 self._speed_up(kernels, fused, expected)
         if kernels.matrices == "fp8" and network.path.kernels.matrices != "fp8":
             raise InputError('train.precision: FP8 failed its check on this model and device. Set it to "bf16".')
+        if kernels.matrices == "blocked" and not network.path.kernels.fused and network.family.has_anatomy:
+            network.path.kernels = replace(network.path.kernels, matrices="blocked")
         network.path.settle()
         return reason
 
     def _speed_up(self, kernels: Kernels, fused: type[Path] | None, expected: Tensor) -> None:
         network = self.network
-        if kernels.flash and self._problem("Flash attention", self._try_flash):
+        if kernels.flash and network.path.attention() and self._problem("Flash attention", self._try_flash):
             kernels = replace(kernels, flash=False)
         network.take(SinglePath(network.family))
         stock = self._rounding(expected) if network.dtype != torch.float32 else 0.0
-        network.take(general := PackedPath(network.family, Kernels(flash=kernels.flash)))
+        network.take(general := packed_path(network.family)(network.family, Kernels(flash=kernels.flash)))
         # Some models, Qwen2 among them, have scores in the thousands, of which half precision keeps nothing useful.
         if stock and not self.on_all_ranks(self._rounding(expected) <= TOLERANCE + 2 * stock):
             log.info("Attention is computed in fp32, as this model's scores are too large for half precision.")
@@ -145,7 +163,9 @@ class Probe:
                 output = tree_attention(inputs[0], inputs[1], inputs[2], self.batch.tree, options, Kernels(flash=flash))
                 return [output.detach(), *torch.autograd.grad(output, inputs, outer)]
 
-        cases = [AttentionOptions(size**-0.5, window) for window in (None, 3)]
+        both_ways = [AttentionOptions(size**-0.5, causal=False)]
+        causal = [AttentionOptions(size**-0.5, window) for window in (None, 3)]
+        cases = causal if network.family.kind == "decoder" else both_ways
         error = max(_distance(results(options, True), results(options, False)) for options in cases)
         return _excess("it differs from plain attention", error, 0.05)
 

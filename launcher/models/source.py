@@ -14,13 +14,16 @@ import transformers
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError, StrictDataclassError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import cached_file
 
 from launcher.data.chat_template import TEMPLATE_TOKENS, built_in_template
+from launcher.data.example import ModelKind
 from launcher.errors import InputError, listing
 from launcher.files import file_digest, json_digest, read_json
+from launcher.models.families import family_of, family_type, first_position
+from launcher.models.weights import quantise
 from launcher.spec.job import ModelSpec
 from launcher.spec.settings import read_typed
 
@@ -32,8 +35,12 @@ transformers.logging.disable_progress_bar()
 class ModelSource:
     """Everything but `load` works without the weights."""
 
-    def __init__(self, spec: ModelSpec, tokenizer_folder: Path | None = None) -> None:
-        """`tokenizer_folder` is an export, whose tokenizer has the spec's template and tokens already."""
+    def __init__(self, spec: ModelSpec, tokenizer_folder: Path | None = None, labels: list[str] | None = None) -> None:
+        """`tokenizer_folder` is an export, whose tokenizer has the spec's template and tokens already.
+
+        With `labels`, the model gets a head for those classes. They may be set later, before it is built.
+        """
+        self.labels = labels
         self.folder = Path(spec.name) if Path(spec.name).is_dir() else None
         # With the commit pinned, every rank gets the same files, and cached ones need no request.
         self.spec = spec if self.folder else spec.model_copy(update={"revision": _hub_commit(spec)})
@@ -51,6 +58,10 @@ class ModelSource:
             self._adapt_tokenizer()
         if "strftime_now" in str(self.tokenizer.chat_template) and not spec.template_date:
             self.spec = self.spec.model_copy(update={"template_date": date.today()})
+
+    @property
+    def kind(self) -> ModelKind:
+        return family_type(self.config).kind
 
     @property
     def rows(self) -> int:
@@ -97,30 +108,57 @@ class ModelSource:
 
     def skeleton(self) -> PreTrainedModel:
         """The model's structure, with no memory behind its weights."""
-        with self._explained("a causal language model from it"), torch.device("meta"):
-            config = deepcopy(self.config)
-            remote = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
+        with self._explained("a model for this objective from it"), torch.device("meta"):
+            config, auto = deepcopy(self.config), self._auto_class
+            config.update(self._label_settings)
+            remote = getattr(config, "auto_map", {}).get(auto.__name__)
             if remote and self.spec.trust_remote_code:  # from_config would take the code of the newest revision
-                return get_class_from_dynamic_module(remote, self.spec.name, revision=self.spec.revision)(config)
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+                return self._finished(
+                    get_class_from_dynamic_module(remote, self.spec.name, revision=self.spec.revision)(config)
+                )
+            return self._finished(auto.from_config(config, trust_remote_code=False))
 
     def load(self, dtype: torch.dtype | None) -> PreTrainedModel:
         """`None` keeps the precision that the weights are stored in."""
         # SDPA silently leaves out the cap on attention scores.
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
-        with self._explained("its weights"):
-            model, found = AutoModelForCausalLM.from_pretrained(
+        with self._explained("its weights"), _quietly(expects_new_head=bool(self.labels)):
+            model, found = self._auto_class.from_pretrained(
                 self.spec.name,
                 dtype=dtype or "auto",
                 output_loading_info=True,
                 attn_implementation="eager" if capped else None,
+                ignore_mismatched_sizes=bool(self.labels),
                 **self._options,
+                **self._label_settings,
             )
-        if missing := found["missing_keys"]:
+        absent = sorted({*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])})
+        in_head = tuple(f"{name}." for name in family_of(model).class_head)
+        if missing := [name for name in absent if not name.startswith(in_head)]:
             raise InputError(
-                f"model.name: {self.spec.name} has no weights for {listing(sorted(missing))}, so they would be random. "
-                "Name a whole causal language model."
+                f"model.name: {self.spec.name} has no weights for {listing(missing)}, so they would be random. "
+                "Name a whole language model."
             )
+        model.new_parameters = absent
+        return self._finished(model)
+
+    @property
+    def _auto_class(self) -> Any:
+        if self.labels:
+            return transformers.AutoModelForSequenceClassification
+        return (
+            transformers.AutoModelForSeq2SeqLM if self.kind == "encoder_decoder" else transformers.AutoModelForCausalLM
+        )
+
+    @property
+    def _label_settings(self) -> dict[str, Any]:
+        names = dict(enumerate(self.labels or ()))
+        settings = {"id2label": names, "label2id": {name: index for index, name in names.items()}}
+        return settings | {"problem_type": "single_label_classification"} if names else {}
+
+    def _finished(self, model: PreTrainedModel) -> PreTrainedModel:
+        if self.spec.quantize:
+            quantise(family_of(model), self.spec.quantize)
         return model
 
     def _adapt_tokenizer(self) -> None:
@@ -152,7 +190,19 @@ class ModelSource:
 def context_of(config: Any) -> int | None:
     """The most tokens that the model was made for, if it states a limit."""
     names = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length")
-    return next((value for name in names if (value := getattr(config.get_text_config(), name, None))), None)
+    size = next((value for name in names if (value := getattr(config.get_text_config(), name, None))), None)
+    return size and size - first_position(config)
+
+
+@contextmanager
+def _quietly(*, expects_new_head: bool) -> Iterator[None]:
+    """transformers would warn of the head's weights, and `load` refuses any others that are missing."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.ERROR if expects_new_head else level)
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
 
 
 def _weights(folder: Path) -> list[Path]:

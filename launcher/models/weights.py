@@ -1,19 +1,24 @@
 """Changing a model's parameters, whether or not they are sharded."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
+from launcher.errors import InputError
 from launcher.models.families import Family
+from launcher.models.linear import dense_weight, hold_as
+from launcher.ops.matrices import QuantisedMatrix, quantised_pair
 
 ReadWhole = Callable[[Tensor], Tensor]
 """Gives a parameter's full value. Under ZeRO-3 every rank must make the same calls."""
 
 
 def whole_shape(parameter: Tensor) -> torch.Size:
-    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+    return torch.Size(getattr(parameter, "ds_shape", getattr(parameter, "full_shape", parameter.shape)))
 
 
 def count_parameters(model: nn.Module, *, trainable_only: bool = False) -> int:
@@ -39,17 +44,39 @@ def replace_parameter(model: nn.Module, old: Tensor, value: Tensor, *, trainable
                 setattr(module, name, new)
 
 
+def frozen_linears(family: Family) -> list[nn.Module]:
+    """Those in the layers whose weight is in its stock form."""
+    layers = (module for module in family.layers.modules() if isinstance(module, nn.Linear | Conv1D))
+    return [layer for layer in layers if not layer.weight.requires_grad and not getattr(layer, "matrices", None)]
+
+
+def quantise(family: Family, bits: int) -> None:
+    """One layer at a time, onto the device that the model will run on."""
+    if not find_spec("bitsandbytes"):
+        raise InputError("model.quantize needs bitsandbytes. Install it, or zerolora with the extra [quantize].")
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    inside = set(family.layers.modules())
+    for layer in (layer for layer in family.linears().values() if layer in inside):
+        weight = dense_weight(layer)
+        hold_as(layer, quantised_pair([] if weight.is_meta else [QuantisedMatrix.part(weight.to(device), bits)]))
+
+
 def grow_vocabulary(family: Family, size: int, read: ReadWhole) -> list[int]:
     """Give the embedding and the head `size` rows, and return the new rows' ids. They start at the mean."""
     embedding: Any = family.embedding
     before = whole_shape(embedding.weight)[0]
     if size <= before:
         return []
-    parameters = {id(p): p for p in (embedding.weight, family.head.weight, family.head.bias) if p is not None}
+    if hasattr(family.model, "final_logits_bias"):
+        family.model.final_logits_bias = torch.nn.functional.pad(family.model.final_logits_bias, (0, size - before))
+    head = () if family.classifies else (family.head.weight, family.head.bias)
+    parameters = {id(p): p for p in (embedding.weight, *head) if p is not None}
     for parameter in parameters.values():
         old = read(parameter)
         mean = old.mean(0, keepdim=True, dtype=torch.float32).to(old.dtype)
         grown = torch.cat([old, mean.expand(size - before, *old.shape[1:])])
         replace_parameter(family.model, parameter, grown, trainable=parameter.requires_grad)
-    embedding.num_embeddings = family.head.out_features = family.config.vocab_size = size
+    embedding.num_embeddings = family.config.vocab_size = size
+    if head:
+        family.head.out_features = size
     return list(range(before, size))

@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from launcher.data.batch import Batch
+from launcher.data.example import TokenSequence
+from launcher.data.prompter import Prompter
 from launcher.models.network import Forward
 from launcher.state import Stateful
 
@@ -30,6 +33,23 @@ class Workload:
 
 class Objective(Stateful, ABC):
     name = "objective"
+    needs_start: ClassVar[bool] = False
+    """If so, the job fills `start` before the first step."""
+    generates = False
+    """Its scores come from generated answers, through `judge`."""
+
+    def __init__(self, spec: Any, prompter: Prompter) -> None:
+        self.spec, self.prompter = spec, prompter
+        self.start: dict[int, float] = {}
+        """By a sequence's key, its log-probability under the model that the job started from."""
+
+    def one_pass(self, forward: Forward, batch: Batch) -> Tensor:
+        """Of the kind that `measure` makes. A rank that has run out of examples makes these."""
+        return forward(lambda network: network.scores(batch))
+
+    def judge(self, answers: Sequence[tuple[TokenSequence, str]]) -> dict[str, float]:
+        """Metrics from each example with the answer that was generated for it."""
+        return {}
 
     @abstractmethod
     def workload(self, batches: Sequence[Batch]) -> Workload: ...

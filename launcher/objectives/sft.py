@@ -16,7 +16,7 @@ class Sft(Objective):
         yield Loss("loss", forward(lambda network: network.loss(batch)))
 
     def measure(self, forward: Forward, batch: Batch) -> dict[str, float]:
-        log_probability, correct = forward(lambda network: network.scores(batch)).double().sum(1).tolist()
+        log_probability, correct = self.one_pass(forward, batch).double().sum(1).tolist()
         return {"loss": -log_probability, "correct": correct, "targets": len(batch.target_labels)}
 
     def scores(self, sums: Mapping[str, float]) -> dict[str, float]:

@@ -22,6 +22,8 @@ class AttentionOptions:
     """A token sees this many tokens, itself included."""
     softcap: float | None = None
     dropout: float = 0.0
+    causal: bool = True
+    """Otherwise a token sees all of its path."""
 
 
 def tree_attention(
@@ -55,7 +57,10 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: Atten
     if lengths.key_rows is not None:
         # Gathered in fp32, as the gradient of a shared key is a sum over many branches.
         key, value = (states.float()[lengths.key_rows].to(query.dtype) for states in (key, value))
-    settings = {"scale": options.scale, "window_size": (options.window - 1 if options.window else -1, 0)}
+    settings = {
+        "scale": options.scale,
+        "window_size": (options.window - 1 if options.window else -1, 0 if options.causal else -1),
+    }
     if _takes_groups(kernel):
         settings["enable_gqa"] = True
     else:  # torch 2.11
@@ -123,7 +128,7 @@ def _by_slot(stacked: Tensor, block: Block) -> Tensor:
 class _BlockedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions) -> Tensor:
-        ctx.blocks, ctx.options = blocks_of(tree, options.window, query.dtype, query.device), options
+        ctx.blocks, ctx.options = blocks_of(tree, options.window, query.dtype, query.device, options.causal), options
         ctx.seed = int(torch.randint(2**31, ())) if options.dropout else 0
         operands = _Operands(key, value, options, ctx.seed)
         output = query.new_empty(*query.shape[:2], value.shape[-1])

@@ -29,26 +29,28 @@ class Block:
 
 
 @lru_cache(maxsize=8)  # every layer of a pass asks for the same
-def blocks_of(tree: Tree, window: int | None, dtype: torch.dtype, device: torch.device) -> list[Block]:
+def blocks_of(
+    tree: Tree, window: int | None, dtype: torch.dtype, device: torch.device, causal: bool = True
+) -> list[Block]:
     size = BLOCK_QUERIES[device.type]
     groups: list[list[Branch]] = []
-    for run in (run for branch in tree.branches for run in _runs(branch, size)):
+    for run in (run for branch in tree.branches for run in _runs(branch, size, causal)):
         # Short branches share a block: one larger product beats several small ones, though it masks more.
         if groups and run.slots.stop - groups[-1][0].slots.start <= size * (2 if run.depth > 2 * size else 1):
             groups[-1].append(run)
         else:
             groups.append([run])
-    return [_block(group, window, dtype, device) for group in groups]
+    return [_block(group, window, dtype, device, causal) for group in groups]
 
 
-def _runs(branch: Branch, size: int) -> Iterator[Branch]:
+def _runs(branch: Branch, size: int, causal: bool) -> Iterator[Branch]:
     starts = range(0, max(1, branch.length - size // 4), size)  # a short rest joins the run before it
     for start, stop in zip(starts, [*starts[1:], branch.length], strict=True):
         slots = slice(branch.slots.start + start, branch.slots.start + stop)
-        yield Branch(slots, cut(branch.path, 0, branch.depth + stop))
+        yield Branch(slots, cut(branch.path, 0, branch.depth + stop) if causal else branch.path)
 
 
-def _block(runs: list[Branch], window: int | None, dtype: torch.dtype, device: torch.device) -> Block:
+def _block(runs: list[Branch], window: int | None, dtype: torch.dtype, device: torch.device, causal: bool) -> Block:
     firsts = [max(0, run.depth - window + 1) if window else 0 for run in runs]
     paths = [cut(run.path, first, size_of(run.path)) for run, first in zip(runs, firsts, strict=True)]
     keys: Ranges = ()
@@ -60,7 +62,7 @@ def _block(runs: list[Branch], window: int | None, dtype: torch.dtype, device: t
     # The depth of each key on each run's path. A key that is not on it lies in the far future.
     depths = np.full((len(runs), len(rows) + filler), np.iinfo(np.int32).max)
     for own, path, first in zip(depths, paths, firsts, strict=True):
-        own[np.searchsorted(rows, indices(path))] = first + np.arange(size_of(path))
+        own[np.searchsorted(rows, indices(path))] = first + np.arange(size_of(path)) if causal else 0
     ends = np.array([[run.depth, run.depth + run.length - 1] for run in runs])
     early = depths <= ends[:, 1:] - window if window else np.zeros_like(depths, dtype=bool)
     columns = np.flatnonzero((early | (depths > ends[:, :1])).any(0))

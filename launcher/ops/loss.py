@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -94,8 +95,12 @@ def cross_entropy_sum(
     *,
     first: MatrixPair | None = None,
     compiled: bool = False,
+    weights: Tensor | None = None,
 ) -> Tensor:
-    """The loss summed over targets, in fp32. Products are computed in `dtype`. `first` is the first's weight."""
+    """The loss summed over targets, in fp32. Products are computed in `dtype`. `first` is the first's weight.
+
+    `weights` scale each target's share of the gradient, and leave the value as it is.
+    """
     training, device = torch.is_grad_enabled(), labels.device
     sources = [*(factor for product in products for factor in product), *([] if bias is None else [bias])]
     gradients = [torch.zeros_like(x, dtype=torch.float32) if training and x.requires_grad else None for x in sources]
@@ -107,6 +112,8 @@ def cross_entropy_sum(
             for part in _in_rows(logits, labels[start:stop]):
                 # Detached, or a compiled kernel would depend on the sizes of what these are views of.
                 total += _kernel(compiled and training)(part[0].detach(), part[1].detach(), transform, training)
+            if weights is not None:
+                logits *= weights[start:stop, None]
             for index, (inputs, _) in enumerate(cast):
                 if (d_inputs := gradients[2 * index]) is not None:
                     d_inputs[start:stop] = matrices[index][1].times(logits)
@@ -115,6 +122,41 @@ def cross_entropy_sum(
             if bias is not None and (d_bias := gradients[-1]) is not None:
                 d_bias += logits.sum(0, dtype=torch.float32)
     return with_gradients(total, gradients, sources)
+
+
+def target_log_probabilities(
+    products: list[Product],
+    bias: Tensor | None,
+    labels: Tensor,
+    transform: LogitTransform,
+    dtype: torch.dtype,
+    first: MatrixPair | None,
+) -> Tensor:
+    """`[targets]`. The backward pass computes the logits again, as only then is each target's weight known."""
+    factors = (factor for product in products for factor in product)
+    return _LogProbabilities.apply((labels, transform, dtype), first, bias, *factors)
+
+
+class _LogProbabilities(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: Any, first: MatrixPair | None, bias: Tensor | None, *factors: Tensor) -> Tensor:
+        ctx.settings, ctx.first = settings, first
+        ctx.save_for_backward(bias, *factors)
+        labels, transform, dtype = settings
+        return target_scores([*zip(factors[::2], factors[1::2], strict=True)], bias, labels, transform, dtype, first)[0]
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad[2:]
+        sources: list[Any] = [
+            x if x is None else x.detach().requires_grad_(need)
+            for x, need in zip(ctx.saved_tensors, needed, strict=True)
+        ]
+        bias, *factors = sources
+        with torch.enable_grad():
+            products = [*zip(factors[::2], factors[1::2], strict=True)]
+            cross_entropy_sum(products, bias, *ctx.settings, first=ctx.first, weights=-outer).backward()
+        return None, None, *(None if x is None else x.grad for x in sources)
 
 
 def _loss_in_place(logits: Tensor, labels: Tensor, transform: LogitTransform, training: bool) -> Tensor:

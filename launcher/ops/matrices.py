@@ -1,6 +1,8 @@
 """A frozen matrix, in the form in which a device multiplies by it fastest."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,6 +50,42 @@ class Fp8Matrix(Matrix):
         values, scales = _quantised(x)
         product = torch._scaled_mm(values, self.values.T, scales, self.scales, out_dtype=x.dtype)
         return product if added is None else product + added
+
+
+class QuantisedMatrix(Matrix):
+    """Weights in 4 or 8 bits, one below the other. Only they are rounded, so a result does not depend on its batch."""
+
+    def __init__(self, parts: Sequence[tuple[Tensor, Any]], *, transposed: bool = False) -> None:
+        self.parts, self._transposed = parts, transposed
+
+    @staticmethod
+    def part(weight: Tensor, bits: int) -> tuple[Tensor, Any]:
+        """As transformers has bitsandbytes do it for QLoRA: NF4 with quantised scales, or a scale for each row."""
+        from bitsandbytes import functional
+
+        if bits == 4:
+            return functional.quantize_4bit(weight.contiguous(), compress_statistics=True, quant_type="nf4")
+        values, largest, _ = functional.int8_vectorwise_quant(weight.to(torch.float16).contiguous())
+        return values, largest
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        from bitsandbytes import functional
+
+        weights = [
+            torch.mul(values, state[:, None] / 127).to(dtype)
+            if isinstance(state, Tensor)
+            else functional.dequantize_4bit(values, state).to(dtype)
+            for values, state in self.parts
+        ]
+        return weights[0] if len(weights) == 1 else torch.cat(weights)
+
+    def times(self, x: Tensor, added: Tensor | None = None) -> Tensor:
+        weight = self.dense(x.dtype).to(x.device)
+        return PlainMatrix(weight.T if self._transposed else weight).times(x, added)
+
+
+def quantised_pair(parts: Sequence[tuple[Tensor, Any]]) -> "MatrixPair":
+    return QuantisedMatrix(parts), QuantisedMatrix(parts, transposed=True)
 
 
 def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,10 +22,16 @@ class ModelFacts:
     """Further values for one token, which an activation function written as several operations keeps."""
     packing: Packing = "packed"
     """The best packing that the architecture allows."""
-    packing_reason: str = "no padding, and common prefixes are computed once"
+    packing_reason: str = "no padding, and in a decoder common prefixes are computed once"
     fusable: bool = False
     skips_modules: bool = False
     """Which modules run depends on the tokens, as with experts that are separate modules."""
+    shares_prefixes: bool = True
+    has_anatomy: bool = False
+    """Its linear layers are known to be used only through their calls."""
+    has_extras: bool = False
+    """A method has attached modules to its linear layers."""
+    quantised_parameters: int = 0
 
     @property
     def trains_base(self) -> bool:

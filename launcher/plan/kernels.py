@@ -19,7 +19,7 @@ COMPILE_REPAYS_SECONDS, GPU_FLOPS, SHORTEST_STEP_SECONDS = 300, 3e14, 0.1
 @dataclass(frozen=True)
 class Kernels:
     fused: bool = False
-    """Our own decoder block stands in for the model's layers. All but the next two apply to it alone."""
+    """Our own decoder block stands in for the model's layers. Compiling and pieces apply to it alone."""
     _: KW_ONLY
     flash: bool = False
     wide_scores: bool = False
@@ -34,7 +34,7 @@ class Kernels:
 def why_not_fused(spec: JobSpec, model: ModelFacts, packing: Packing, stage: Stage) -> str | None:
     causes = {
         "train.fused is false": not spec.train.fused,
-        "it serves LoRA on layers like Llama's": not model.fusable,
+        "it serves frozen layers like Llama's": not model.fusable,
         "the examples are not packed": packing != "packed",
         "ZeRO stage 3 gathers weights through the model's own layers": stage == 3,
         "model.dropout is on": spec.model.dropout,
@@ -51,22 +51,27 @@ def choose_kernels(
     fused: bool,
     steps: int,
     tokens: float,
+    sharded: bool = False,
 ) -> Kernels:
     """`tokens` is all that one rank computes in the run."""
     flash = hardware.has_flash and precision != "fp32"
     if precision == "fp8" and not hardware.has_fp8:
         raise InputError('train.precision: "fp8" needs a GPU with FP8 units, such as an H100 or L40S. Use "bf16".')
-    if not fused:
-        return Kernels(flash=flash)
-
     on_cpu = hardware.device == "cpu"
+    can_block = on_cpu and hardware.has_onednn and precision != "fp16" and not model.quantised_parameters
+    if not fused:
+        blocked = can_block and model.has_anatomy and not model.trains_base and not sharded
+        return Kernels(flash=flash, matrices="blocked" if blocked else "plain")
+
     seconds = max(4 * model.total_parameters * tokens / GPU_FLOPS, SHORTEST_STEP_SECONDS * steps)
     # On a CPU, compiled blocks are no faster. Without them, casting to FP8 costs more than it saves.
     repays = not on_cpu and (seconds > COMPILE_REPAYS_SECONDS or precision == "fp8")
     choices: dict[bool | str, Compiling] = {"auto": "on" if repays else "off", True: "on", False: "off"}
     compiling = choices.get(spec.train.compile, "graphs")
+    if model.has_extras or model.quantised_parameters:  # each layer would be compiled on its own
+        compiling = "off"
     # Pieces are back-propagated before the loss scale is applied, which fp16 cannot do without.
     eager_cpu = on_cpu and compiling == "off" and precision != "fp16"
-    matrices: MatrixForm = "fp8" if precision == "fp8" else "blocked" if eager_cpu and hardware.has_onednn else "plain"
-    piece_tokens = CPU_PIECE_TOKENS if eager_cpu else None
+    matrices: MatrixForm = "fp8" if precision == "fp8" else "blocked" if eager_cpu and can_block else "plain"
+    piece_tokens = CPU_PIECE_TOKENS if eager_cpu and spec.objective.sums_over_targets else None
     return Kernels(True, flash=flash, compiling=compiling, matrices=matrices, piece_tokens=piece_tokens)

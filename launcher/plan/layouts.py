@@ -12,7 +12,7 @@ from launcher.plan.kernels import Kernels, choose_kernels, why_not_fused
 from launcher.plan.memory import Layout, Memory, MemoryModel
 from launcher.plan.schedule import Schedule
 from launcher.spec import JobSpec
-from launcher.spec.job import Offload, Stage, ZeroSpec
+from launcher.spec.job import Offload, Stage
 
 USABLE_MEMORY = 0.9
 # A CPU is fastest while a pass stays in its caches, and a GPU once the products hide the kernel launches.
@@ -60,7 +60,14 @@ def _choices(spec: JobSpec, job: MemoryModel, schedule: Schedule) -> Iterator[Ch
         if job.precision == "fp8" and not fused:
             continue
         best = choose_kernels(
-            spec, model, hardware, job.precision, fused=fused, steps=schedule.steps, tokens=run_tokens
+            spec,
+            model,
+            hardware,
+            job.precision,
+            fused=fused,
+            steps=schedule.steps,
+            tokens=run_tokens,
+            sharded=layout.stage == 3,
         )
         best = replace(best, recompute_layers=layout.recompute_layers)
         tokens = max(layout.micro_batch_tokens, data.longest)
@@ -73,8 +80,14 @@ def _choices(spec: JobSpec, job: MemoryModel, schedule: Schedule) -> Iterator[Ch
             yield Choice(layout, kernels, memory, memory.total_bytes <= USABLE_MEMORY * hardware.memory_bytes)
 
 
-def _shardings(zero: ZeroSpec, model: ModelFacts, hardware: Hardware) -> list[tuple[Stage, Offload]]:
-    allowed = [(s, o) for s, o in SHARDINGS if zero.stage in ("auto", s) and zero.offload in ("auto", o)]
+def _shardings(spec: JobSpec, model: ModelFacts, hardware: Hardware) -> list[tuple[Stage, Offload]]:
+    zero = spec.zero
+    highest = 0 if spec.optimizer.type == "adafactor" else 2 if spec.model.quantize else 3
+    allowed = [
+        (s, o) for s, o in SHARDINGS if zero.stage in ("auto", s) and zero.offload in ("auto", o) and s <= highest
+    ]
+    if not allowed:
+        raise InputError(f'zero.offload "{zero.offload}" needs stage 3, which model.quantize rules out. Remove one.')
     if hardware.device == "cpu" and zero.offload == "auto":
         allowed = [(stage, offload) for stage, offload in allowed if offload == "none"]
     if hardware.ranks == 1 and zero.stage == "auto":  # there is no one to share with
@@ -102,7 +115,7 @@ def _pass_sizes(spec: JobSpec, data: DataFacts, hardware: Hardware) -> list[int]
 
 def _layouts(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardware) -> Iterator[Layout]:
     """Every layout that the spec allows, fastest first. Offloading costs more time than recomputing does."""
-    shardings, sizes = _shardings(spec.zero, model, hardware), _pass_sizes(spec, data, hardware)
+    shardings, sizes = _shardings(spec, model, hardware), _pass_sizes(spec, data, hardware)
     match spec.train.recompute_layers:
         case "auto":
             counts = list(range(model.layers + 1))

@@ -43,6 +43,10 @@ class MemoryModel:
     hardware: Hardware
     precision: TrainPrecision
     packing: Packing
+    bits: int | None = None
+    """Of quantised weights."""
+    factored: bool = False
+    """The optimizer keeps two vectors for each matrix, which count as nothing."""
 
     @property
     def _value_bytes(self) -> int:
@@ -53,10 +57,12 @@ class MemoryModel:
         model, ranks, device = self.model, self.hardware.ranks, self.hardware.device
         trainable = 4 * model.trainable_parameters
         frozen = self._value_bytes * (model.total_parameters - model.trainable_parameters)
+        frozen -= round(model.quantised_parameters * (self._value_bytes - ((self.bits or 0) + 0.13) / 8))
         weights = trainable + frozen * (1 if kernels.matrices == "plain" else 2)  # with a copy for the backward pass
         gradients = trainable // (ranks if layout.stage >= 2 else 1)
         # Two moments; from stage 1 on, a third copy holds the rank's own part of the weights.
         optimizer = 2 * trainable if layout.stage == 0 else 3 * trainable // ranks
+        optimizer *= not self.factored
         on_host = layout.offload if device == "cuda" else "none"
         if on_host != "none":
             optimizer = 0

@@ -1,6 +1,6 @@
 """Resolving every `auto` in a spec, with the reason for each choice."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, get_args
 
 from launcher.errors import InputError
@@ -32,6 +32,8 @@ class Plan:
     zero_config: dict[str, Any]
     reasons: dict[str, str]
     notes: list[str]
+    method: dict[str, Any] = field(default_factory=dict)
+    """The method's settings, with the size that a budget has picked."""
 
     def memory_of(self, layout: Layout, tokens: int) -> Memory:
         return MemoryModel(self.model, self.data, self.hardware, self.precision, self.packing).estimate(
@@ -72,6 +74,7 @@ class Plan:
             "packing": self.packing,
             **asdict(self.kernels),
             **asdict(self.layout),
+            "method": self.method,
             "steps": self.schedule.steps,
             "warmup_steps": self.schedule.warmup_steps,
             **asdict(self.data),
@@ -98,7 +101,10 @@ def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardw
     packing, reasons["packing"] = _packing(spec, model)
 
     schedule = Schedule.of(spec, data.examples)
-    job = MemoryModel(model, data, hardware, precision, packing)
+    data = data if model.shares_prefixes else replace(data, shared=0)
+    job = MemoryModel(
+        model, data, hardware, precision, packing, spec.model.quantize, spec.optimizer.type == "adafactor"
+    )
     choice = choose_layout(spec, job, schedule)
     layout = choice.layout
     reasons["fused"] = why_not_fused(spec, model, packing, layout.stage) or "it fits this model and method"
@@ -111,6 +117,8 @@ def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardw
         ("recompute_layers", spec.train.recompute_layers, "as few as fit"),
     ]:
         reasons[name] = FROM_SPEC if setting != "auto" else reason if choice.fits else "the leanest, as nothing fits"
+    if spec.optimizer.type == "adafactor":
+        reasons["stage"] = "the other stages would undo Adafactor's factoring"
     config = user.merged_into(render_zero_config(spec, layout, model, hardware))
     notes = [f"zero.config: these do not apply here, and are left out: {', '.join(user.dropped)}."] * bool(user.dropped)
     if hardware.ranks > spec.train.batch_size:
@@ -137,6 +145,7 @@ def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardw
         zero_config=config,
         reasons=reasons,
         notes=notes,
+        method=spec.method.model_dump(mode="json"),
     )
 
 

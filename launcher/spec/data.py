@@ -83,7 +83,9 @@ class Source(Section):
     """Of data that has splits. In `eval` the default is `validation`, or else `test`. In `test` it is `test`."""
     name: str | None = Field(None, pattern=r"^[^/]+$")
     """The name in logs and scores. By default, the file's name without its ending."""
-    format: Literal["auto", "completion", "alpaca", "chat", "text", "tokens", "natural_instructions"] = "auto"
+    format: Literal[
+        "auto", "completion", "alpaca", "chat", "text", "tokens", "natural_instructions", "classification", "preference"
+    ] = "auto"
     """How a row becomes an example. `auto` goes by the first row's columns."""
     template: Template | None = None
     """Builds the prompt and the answer from any columns, in place of a format."""
@@ -131,7 +133,7 @@ class Source(Section):
             raise ValueError('needs either "path" or "hub"')
         if self.path and (self.config or self.revision):
             raise ValueError('"config" and "revision" are for a "hub" data set. Remove them')
-        if self.template and self.format not in ("auto", "completion"):
+        if self.template and self.format not in ("auto", "completion", "classification"):
             raise ValueError(f'has both a template and format "{self.format}". Remove one')
         return self
 

@@ -11,7 +11,7 @@ from launcher.spec.section import Count, Pattern, Section, as_list
 
 AnswerMetric = Literal["exact_match", "rouge1", "rougeL", "bleu", "final_answer"]
 """Those that need generated answers."""
-Metric = Literal["loss", "perplexity", "token_accuracy", AnswerMetric]
+Metric = Literal["loss", "perplexity", "token_accuracy", "accuracy", "macro_f1", "margin", AnswerMetric]
 LOWER_IS_BETTER = ("loss", "perplexity")
 
 
@@ -30,7 +30,7 @@ class EvaluateSpec(Section):
     every_steps: Count | None = None
     """Also score `data.eval` after every so many steps."""
     metrics: Annotated[list[Annotated[Metric, BeforeValidator(_metric)]], BeforeValidator(as_list)] = []
-    """What to score. The first three are always given, and the others generate answers."""
+    """What to score. The objective's own are always given, and the last five generate answers."""
     best: str | None = Field(None, pattern=r"^(eval/)?([^/]+/)?[^/]+$")
     """The result is the scored step that is best in this: a metric of the first set, or `<set>/<metric>`."""
     patience: Count | None = None

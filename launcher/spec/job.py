@@ -11,6 +11,7 @@ from launcher.spec.data import DataSpec
 from launcher.spec.evaluate import EvaluateSpec
 from launcher.spec.launch import LaunchSpec
 from launcher.spec.methods import LoraSpec, MethodSpec
+from launcher.spec.objectives import ObjectiveSpec, SftSpec
 from launcher.spec.section import (
     AbsolutePath,
     Count,
@@ -44,6 +45,8 @@ class ModelSpec(Section):
     """Replaces the tokenizer's chat template: a Jinja file, or one of ours. It is exported with the result."""
     template_date: date | None = None
     """For a chat template that prints the date. By default, the day on which the run began."""
+    quantize: Literal[4, 8] | None = None
+    """Hold the frozen linear layers in this many bits, through bitsandbytes. With LoRA, this is QLoRA."""
     new_tokens: Names = []
     """Special tokens to add. Their embeddings are trained and exported."""
 
@@ -58,22 +61,25 @@ class ModelSpec(Section):
         return None if self.chat_template in get_args(BuiltInTemplate) else self.chat_template
 
 
-class ObjectiveSpec(Section):
-    type: Literal["sft"] = "sft"
-    """Cross-entropy on the supervised tokens."""
-
-
 class OptimizerSpec(Section):
-    type: Literal["adamw"] = "adamw"
-    """The optimizer."""
+    type: Literal["adamw", "adafactor"] = "adamw"
+    """Adafactor is that of transformers with a given rate and no first moment. It needs ZeRO stage 0."""
     lr: Positive | None = None
-    """The peak learning rate. By default 2e-4 for `lora` and 2e-5 for `full`."""
+    """The peak learning rate. The default [suits the method](methods.md)."""
     betas: tuple[Share, Share] = (0.9, 0.999)
-    """Decay rates of the two moments."""
+    """Decay rates of AdamW's two moments."""
     eps: Positive = 1e-8
-    """Added to the denominator."""
+    """Added to AdamW's denominator."""
     weight_decay: NonNegative = 0.0
     """Applied to matrices, never to biases or norms."""
+
+    @model_validator(mode="after")
+    def _for_adamw(self) -> Self:
+        if self.type != "adamw" and any(
+            getattr(self, name) != type(self).model_fields[name].default for name in ("betas", "eps")
+        ):
+            raise ValueError(f"betas and eps are for adamw, and {self.type} would not use them. Remove them")
+        return self
 
 
 class ScheduleSpec(Section):
@@ -159,7 +165,7 @@ class JobSpec(Section):
     model: ModelSpec
     data: DataSpec
     method: MethodSpec = Field(default_factory=LoraSpec)
-    objective: ObjectiveSpec = Field(default_factory=ObjectiveSpec)
+    objective: ObjectiveSpec = Field(default_factory=SftSpec)
     optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
     schedule: ScheduleSpec = Field(default_factory=ScheduleSpec)
     train: TrainSpec = Field(default_factory=TrainSpec)
@@ -182,7 +188,9 @@ class JobSpec(Section):
 
     @property
     def lr(self) -> float:
-        return self.optimizer.lr or self.method.default_lr
+        adafactor = {"prompt": 0.3, "full": 1e-5} if self.optimizer.type == "adafactor" else {}
+        usual = adafactor.get(self.method.type, self.method.default_lr)
+        return self.optimizer.lr or (usual / 10 if self.objective.type == "dpo" else usual)
 
     def with_precision(self, precision: str) -> Self:
         return self.model_copy(update={"train": self.train.model_copy(update={"precision": precision})})
@@ -197,6 +205,22 @@ class JobSpec(Section):
     def _consistent(self) -> Self:
         if self.export.loralib_every_epoch and self.method.type != "lora":
             raise ValueError(f'export.loralib_every_epoch needs method.type "lora", not "{self.method.type}"')
+        if self.model.quantize and (self.method.type in ("full", "layer") or self.train.precision == "fp8"):
+            clash = "train.precision" if self.train.precision == "fp8" else f'method.type "{self.method.type}"'
+            raise ValueError(
+                f"model.quantize freezes the linear layers in few bits, which {clash} rules out. Remove one"
+            )
+        if self.model.quantize and self.zero.stage == 3:
+            raise ValueError("zero.stage 3 cannot shard the layers that model.quantize has packed. Use a lower stage")
+        if self.optimizer.type == "adafactor" and (
+            self.zero.stage not in ("auto", 0) or self.zero.offload not in ("auto", "none")
+        ):
+            raise ValueError(
+                'optimizer.type "adafactor" needs zero.stage 0 without offloading: the other stages flatten the '
+                "weights, which would undo its factoring"
+            )
+        if self.method.type == "full" and self.method.init_from:
+            raise ValueError("method.init_from is for adapters. To tune a whole model further, name it in model.name")
         self.evaluate.check_sets(self.data)
         self.output_dir = re.sub(r"\{(\w+)\.(\w+)\}", self._field_for_path, self.output_dir)
         return self

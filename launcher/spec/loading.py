@@ -38,14 +38,18 @@ def load_spec(spec: SpecLike, overrides: Sequence[str] = ()) -> JobSpec:
 def as_written(spec: JobSpec) -> dict[str, Any]:
     """The spec as JSON, without the fields that it leaves open: `method.init_from` and `zero.config` may fill them."""
     fields = spec.model_dump(mode="json", exclude_unset=True)
-    return fields | {"method": spec.method.model_dump(mode="json", exclude_unset=True) | {"type": spec.method.type}}
+    for name in {"method", "objective"} & {"method", *fields}:  # a variant needs its type, even if that is the default
+        fields[name] = (section := getattr(spec, name)).model_dump(mode="json", exclude_unset=True) | {
+            "type": section.type
+        }
+    return fields
 
 
 def input_paths(spec: JobSpec) -> dict[str, str]:
     """The files that a spec names, by field."""
     paths = {
         "model.chat_template": spec.model.template_file,
-        "method.init_from": getattr(spec.method, "init_from", None),
+        "method.init_from": spec.method.init_from,
         "launch.hostfile": spec.launch.hostfile,
         "zero.config": spec.zero.config,
         **{field: source.path for field, source in spec.data.sources.items()},
@@ -92,7 +96,7 @@ def _spelt_out(keys: list[str], value: Any) -> Any:
         return [value] if value else []
     if isinstance(value, str) and keys[:-1] in SOURCE_LISTS:
         return {"path": value}
-    if isinstance(value, str) and keys == ["method"]:
+    if isinstance(value, str) and keys in (["method"], ["objective"]):
         return {"type": value}
     return {} if value is None else value
 

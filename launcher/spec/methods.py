@@ -1,11 +1,13 @@
 """The `method` section: one variant for each `method.type`."""
 
+import math
 import re
-from typing import Annotated, Any, ClassVar, Literal
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from launcher.spec.section import AbsolutePath, Count, Names, Positive, Section, Share
+from launcher.spec.section import AbsolutePath, Count, Names, Positive, Section, Share, with_type
 
 MOST_LAYERS = 10_000
 
@@ -21,8 +23,40 @@ def parse_layers(ranges: str) -> set[int]:
     return layers
 
 
-class LoraSpec(Section):
+def _layer_ranges(layers: Any) -> Any:
+    if layers is None:
+        return None
+    ranges = ",".join(map(str, layers)) if isinstance(layers, list) else str(layers)
+    parse_layers(ranges)
+    return ranges
+
+
+class MethodBase(Section):
+    default_lr: ClassVar[float]
+    knob: ClassVar[str | None] = None
+    """The field that a budget sets."""
+
+    budget: Annotated[Positive, Field(le=100)] | None = None
+    """For every method: the most parameters to train, in percent of the model's. It sets the method's size."""
+    init_from: AbsolutePath | None = None
+    """For every method: continue from a run, an export, a PEFT folder or a loralib file."""
+
+    def with_size(self, size: int, width: int) -> Self:
+        """Sizes count from 1. `width` is the model's."""
+        return self.model_copy(update={self.knob: size}) if self.knob else self
+
+    def largest_size(self, width: int) -> int:
+        return width
+
+    @property
+    def root_length(self) -> int:
+        """The positions that it takes up before each sequence."""
+        return int(getattr(self, "length", 0))
+
+
+class LoraSpec(MethodBase):
     default_lr: ClassVar[float] = 2e-4
+    knob: ClassVar[str | None] = "r"
 
     type: Literal["lora"] = "lora"
     """Train a low-rank update beside each target's frozen weight."""
@@ -34,7 +68,7 @@ class LoraSpec(Section):
     """Dropout on the update's input."""
     targets: Names = Field(["all-linear"], min_length=1)
     """`all-linear`, or module names (`q_proj`), globs (`*.mlp.*`) or regular expressions."""
-    layers: str | None = None
+    layers: Annotated[str | None, BeforeValidator(_layer_ranges)] = None
     """Adapt only these layers, counted from 0: `"0-3,7"`."""
     enable_lora: tuple[bool, bool, bool] | None = None
     """For a fused QKV layer: which of Q, K and V get a pair of their own. By default the layer gets one pair."""
@@ -42,17 +76,16 @@ class LoraSpec(Section):
     """Where Q, K and V lie in a fused layer. `thirds` is how `loralib.MergedLinear` cuts any model."""
     modules_to_save: Names = []
     """Modules to train in full beside the adapters."""
-    init_from: AbsolutePath | None = None
-    """Continue from a PEFT folder or a loralib file."""
+    rslora: bool = False
+    """Scale by `alpha / sqrt(r)`, which suits high ranks."""
+    dora: bool = False
+    """Also learn the length of each output's weights, apart from their direction."""
+    lr_ratio: Positive = 1
+    """LoRA+: the B matrices learn this many times as fast. The paper suggests 16."""
 
-    @field_validator("layers", mode="before")
-    @classmethod
-    def _layer_ranges(cls, layers: Any) -> Any:
-        if layers is None:
-            return None
-        ranges = ",".join(map(str, layers)) if isinstance(layers, list) else str(layers)
-        parse_layers(ranges)
-        return ranges
+    @property
+    def scale(self) -> float:
+        return self.alpha / (math.sqrt(self.r) if self.rslora else self.r)
 
     @field_validator("enable_lora")
     @classmethod
@@ -62,19 +95,173 @@ class LoraSpec(Section):
         return flags
 
 
-class FullSpec(Section):
+class FullSpec(MethodBase):
     default_lr: ClassVar[float] = 2e-5
 
     type: Literal["full"] = "full"
     """Train every weight."""
 
 
-def _with_type(value: Any) -> Any:
-    if isinstance(value, str):
-        value = {"type": value}
-    if isinstance(value, dict):
-        return value | {"type": str(value.get("type", "lora")).strip().lower()}
-    return value
+class PromptSpec(MethodBase):
+    default_lr: ClassVar[float] = 1e-2
+    knob: ClassVar[str | None] = "length"
+
+    type: Literal["prompt"] = "prompt"
+    """Train vectors that stand before the input's embeddings."""
+    length: Count = 10
+    """How many."""
+    init_text: str | None = None
+    """They start as the embeddings of this text, repeated as needed. By default, as those of random tokens."""
 
 
-MethodSpec = Annotated[LoraSpec | FullSpec, Field(discriminator="type"), BeforeValidator(_with_type)]
+class PrefixSpec(MethodBase):
+    default_lr: ClassVar[float] = 3e-4
+    knob: ClassVar[str | None] = "length"
+
+    type: Literal["prefix"] = "prefix"
+    """Train keys and values that stand before each attention's own."""
+    length: Count = 10
+    """How many."""
+    bottleneck: Count | None = 576
+    """The width of the network that makes them. With null, they are trained directly."""
+
+
+class Ia3Spec(MethodBase):
+    default_lr: ClassVar[float] = 3e-3
+
+    type: Literal["ia3"] = "ia3"
+    """Train vectors that scale the keys, the values and the FFN's inner units."""
+
+
+class BottleneckSpec(MethodBase):
+    default_lr: ClassVar[float] = 5e-4
+    knob: ClassVar[str | None] = "reduction_factor"
+
+    reduction_factor: Positive = 64
+    """For every bottleneck adapter: the model's width over the adapter's."""
+
+    @property
+    def unit(self) -> int:
+        """The adapter's width is a multiple of this."""
+        return 1
+
+    def narrow(self, width: int) -> int:
+        return math.ceil(max(1, math.floor(width / self.reduction_factor + 1e-9)) / self.unit) * self.unit
+
+    def with_size(self, size: int, width: int) -> Self:
+        if self.knob != "reduction_factor":
+            return super().with_size(size, width)
+        return self.model_copy(update={self.knob: width / (size * self.unit)})
+
+    def largest_size(self, width: int) -> int:
+        return width // self.unit
+
+
+class AdapterSpec(BottleneckSpec):
+    type: Literal["adapter"] = "adapter"
+    """Train a bottleneck after each self-attention and each FFN, as Houlsby does."""
+
+
+class CompacterSpec(BottleneckSpec):
+    default_lr: ClassVar[float] = 3e-3
+
+    type: Literal["compacter"] = "compacter"
+    """As `adapter`, with each matrix a sum of Kronecker products of rank one."""
+    n: Count = 2
+    """The number of products. It must divide the model's width."""
+
+    @property
+    def unit(self) -> int:
+        return self.n
+
+
+class ParallelAdapterSpec(BottleneckSpec):
+    type: Literal["parallel_adapter"] = "parallel_adapter"
+    """Train a bottleneck beside each FFN."""
+
+
+class LoraAdapterSpec(BottleneckSpec):
+    default_lr: ClassVar[float] = 3e-4
+    knob: ClassVar[str | None] = "r"
+
+    type: Literal["lora_adapter"] = "lora_adapter"
+    """LoRA on the queries and values, and `adapter`."""
+    r: Count = 40
+    """LoRA's rank."""
+    alpha: Positive = 16
+    """LoRA's update is scaled by `alpha / r`."""
+    reduction_factor: Positive = 18
+    """The model's width over the adapter's."""
+
+
+class UniPeltSpec(BottleneckSpec):
+    default_lr: ClassVar[float] = 3e-4
+    knob: ClassVar[str | None] = "r"
+
+    type: Literal["unipelt"] = "unipelt"
+    """LoRA on the queries and values, `adapter` and `prefix`, each scaled by a gate."""
+    r: Count = 8
+    """LoRA's rank."""
+    alpha: Positive = 8
+    """Without gates, LoRA's update is scaled by `alpha / r`."""
+    reduction_factor: Positive = 500
+    """The model's width over the adapter's."""
+    length: Count = 1
+    """The prefix's length."""
+    bottleneck: Count | None = 512
+    """The width of the prefix's network."""
+    gates: bool = True
+    """Whether there are gates."""
+
+
+class EmbeddingSpec(MethodBase):
+    default_lr: ClassVar[float] = 5e-4
+
+    type: Literal["embedding"] = "embedding"
+    """Train the input embedding."""
+
+
+class HeadSpec(MethodBase):
+    default_lr: ClassVar[float] = 5e-4
+
+    type: Literal["lm_head"] = "lm_head"
+    """Train the output matrix, or a class head alone."""
+
+
+class BitFitSpec(MethodBase):
+    default_lr: ClassVar[float] = 3e-3
+
+    type: Literal["bitfit"] = "bitfit"
+    """Train the biases of self-attention's queries, keys and values. Missing ones start at zero."""
+    side: Literal["both", "encoder", "decoder"] = "both"
+    """Of an encoder-decoder."""
+
+
+class LayerSpec(MethodBase):
+    default_lr: ClassVar[float] = 3e-4
+
+    type: Literal["layer"] = "layer"
+    """Train self-attention and its norm in some layers."""
+    layers: Literal["first", "last", "all"] | Annotated[str, BeforeValidator(_layer_ranges)] = "last"
+    """Which. Numbers count from 0: `"0-3,7"`."""
+    side: Literal["last", "both", "encoder", "decoder"] = "last"
+    """`last` is the decoder if the model has one."""
+
+
+AnyMethod = (
+    LoraSpec
+    | FullSpec
+    | PromptSpec
+    | PrefixSpec
+    | Ia3Spec
+    | AdapterSpec
+    | CompacterSpec
+    | ParallelAdapterSpec
+    | EmbeddingSpec
+    | BitFitSpec
+    | HeadSpec
+    | LayerSpec
+    | LoraAdapterSpec
+    | UniPeltSpec
+)
+MethodSpec = Annotated[AnyMethod, Field(discriminator="type"), BeforeValidator(partial(with_type, "lora"))]

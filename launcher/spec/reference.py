@@ -37,7 +37,15 @@ def _row(name: str, field: FieldInfo) -> str:
 
 def _tables(title: str, section: type[Section], seen: set[type[Section]]) -> Iterator[str]:
     seen.add(section)
-    rows = [_row(name, field) for name, field in section.model_fields.items() if field.description]
+    # A field that variants inherit is listed with the first of them.
+    listed = {(name, field.description) for other in seen - {section} for name, field in other.model_fields.items()}
+    own = {name: field for name, field in section.model_fields.items() if field.description}
+    fields = sorted(own.items(), key=lambda item: item[0] != "type")
+    rows = [
+        _row(n, f)
+        for n, f in fields
+        if not (str(f.description).startswith("For every") and (n, f.description) in listed)
+    ]
     yield "\n".join([f"## {title}", "", "| Field | Default | Meaning |", "|---|---|---|", *rows, ""])
     for name, field in section.model_fields.items():
         variants = _sections(field.annotation)

@@ -35,6 +35,15 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def with_type(default: str, value: Any) -> Any:
+    """For a section with variants. Its type alone may stand for it."""
+    if isinstance(value, str):
+        value = {"type": value}
+    if isinstance(value, dict):
+        return value | {"type": str(value.get("type", default)).strip().lower().replace("-", "_")}
+    return value
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from launcher import InputError
 from launcher.data.batch import pack
 from launcher.data.example import Example, Origin, TokenSequence
-from launcher.methods.base import Setup
+from launcher.methods.fused import FusedPath, can_fuse
 from launcher.methods.lora import Lora
-from launcher.methods.lora_fused import FusedPath, can_fuse
 from launcher.methods.lora_layer import lora_layers
+from launcher.methods.setup import Setup
 from launcher.models.families import family_of
 from launcher.models.network import Network
 from launcher.models.paths import PackedPath
@@ -172,7 +172,7 @@ def test_fp8_is_close_in_training_and_off_in_scoring(device):
 @pytest.mark.parametrize(("name", "matrices"), [("llama", "plain"), ("gemma3", "plain"), ("llama", "fp8")])
 def test_each_half_traces_as_one_graph_and_padding_to_a_bucket_changes_nothing(monkeypatch, name, matrices):
     traced = block.halves("on", backend="aot_eager", fullgraph=True)
-    monkeypatch.setattr("launcher.methods.lora_fused.halves", lambda how: block.halves(how) if how == "off" else traced)
+    monkeypatch.setattr("launcher.methods.fused.halves", lambda how: block.halves(how) if how == "off" else traced)
     monkeypatch.setattr(
         "launcher.ops.loss._kernel",
         lambda _, eager=loss_ops._loss_in_place: torch.compile(
@@ -203,7 +203,7 @@ def test_compiled_blocks_equal_eager_ones_over_passes_of_several_sizes(compiling
 
 def probed(network, kernels):
     example = Example((SEQUENCES[0],), Origin("test", 1))
-    Probe(network, network, probe_batch(example, tiny.VOCABULARY)).choose_path("packed", kernels, FusedPath)
+    Probe(network, network, probe_batch(example.sequences[0], network.family)).choose_path("packed", kernels, FusedPath)
     return network.path.name, network.path.kernels
 
 

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import save_file
 
 from launcher import InputError, load
-from launcher.methods.base import Setup
 from launcher.methods.lora import Lora
 from launcher.methods.lora_layer import lora_layers
+from launcher.methods.setup import Setup
 from launcher.models.families import family_of
 from launcher.spec.methods import LoraSpec
 from tests.support import oracle, tiny

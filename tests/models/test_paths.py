@@ -87,7 +87,7 @@ def test_the_default_targets_export_to_peft(jobs, model_folder, name):
 def probed(model, dtype=torch.float32):
     network = Network(model.to(dtype), dtype, CPU)
     example = Example((TokenSequence.of(list(range(5, 20)), [30, 31, 32]),), Origin("test", 1))
-    reason = Probe(network, network, probe_batch(example, tiny.VOCABULARY)).choose_path("packed", Kernels())
+    reason = Probe(network, network, probe_batch(example.sequences[0], network.family)).choose_path("packed", Kernels())
     return network.path.packing, reason
 
 
@@ -148,6 +148,6 @@ def test_scores_too_large_for_half_precision_are_computed_in_fp32():
     network = Network(model, torch.bfloat16, CPU)
     stock = distance(network)
     example = Example((TokenSequence.of(list(range(5, 20)), [30, 31, 32]),), Origin("test", 1))
-    Probe(network, network, probe_batch(example, tiny.VOCABULARY)).choose_path("packed", Kernels())
+    Probe(network, network, probe_batch(example.sequences[0], network.family)).choose_path("packed", Kernels())
     assert network.path.kernels.wide_scores
     assert distance(network) < 2 * stock

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 WORDS = ("the", "cat", "sat", "on", "a", "mat", "dog", "ran", "far", "and", "sun", "is", "red", "blue", "we", "go")
 CHATML = (
@@ -32,6 +32,8 @@ _GPT = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512, "initialize
 _MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = _LLAMA | _MIXED | {"head_dim": 12, "query_pre_attn_scalar": 9}
 _MHA = {key: value for key, value in _LLAMA.items() if key != "num_key_value_heads"}
+_TWO_WAY = {"pad_token_id": 2, "decoder_start_token_id": 2}
+_BART = {"layers": 2, "attention_heads": 4, "ffn_dim": 45}
 CONFIGS = {
     "llama": ("llama", _LLAMA),
     "llama_tied": ("llama", _LLAMA | {"tie_word_embeddings": True}),
@@ -57,7 +59,21 @@ CONFIGS = {
         | {"shared_expert_intermediate_size": 24},
     ),
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}),
+    "t5": ("t5", _TWO_WAY | {"d_model": 32, "d_kv": 6, "d_ff": 45, "num_layers": 2, "num_heads": 4}),
+    "flan_t5": (
+        "t5",
+        _TWO_WAY | {"d_model": 32, "d_kv": 8, "d_ff": 45, "num_layers": 2, "num_heads": 4, "num_decoder_layers": 1}
+        | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+    ),
+    "bart": (
+        "bart",
+        _TWO_WAY | {"d_model": 32, "max_position_embeddings": 512, "init_std": 0.15, "forced_eos_token_id": None}
+        | {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in _BART.items()},
+    ),
+    "roberta": ("roberta", _MHA | {"pad_token_id": 2, "type_vocab_size": 1}),
+    "bert": ("bert", _MHA | {"pad_token_id": 2}),
 }  # fmt: skip
+ENCODER_DECODERS, ENCODERS = ["t5", "flan_t5", "bart"], ["roberta", "bert"]
 PACKED = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3", "phi3", "glm", "gpt2", "gptj", "gpt_neox", "opt"]
 
 
@@ -76,6 +92,13 @@ def make_rows(count, seed=0):
         }
         for index in range(count)
     ]
+
+
+def labelled_rows(count, seed=0, labels=("no", "yes", "maybe")):
+    """The first word gives the label away."""
+    rng = random.Random(seed)
+    texts = (f"{WORDS[n % len(labels)]} {sentence(rng, rng.randint(1, 9))}" for n in range(count))
+    return [{"text": text, "label": labels[n % len(labels)]} for n, text in enumerate(texts)]
 
 
 def write_rows(path, rows):
@@ -105,12 +128,12 @@ def _trained_rules(style):
     return tokenizer.to_str()
 
 
-def make_tokenizer(style="bytes", around="<s> $A", chat_template=None):
+def make_tokenizer(style="bytes", around="<s> $A", chat_template=None, pad="</s>"):
     rules = Tokenizer.from_str(_trained_rules(style))
     special = [("<s>", 0), ("</s>", 1), ("<|start|>", 2)]
-    rules.post_processor = processors.TemplateProcessing(single=around, special_tokens=special)
+    rules.post_processor = processors.TemplateProcessing(around, "<s> $A </s> $B:1 </s>:1", special)
     return PreTrainedTokenizerFast(
-        tokenizer_object=rules, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=chat_template
+        tokenizer_object=rules, bos_token="<s>", eos_token="</s>", pad_token=pad, chat_template=chat_template
     )
 
 
@@ -118,7 +141,8 @@ def make_model(name, **changes):
     kind, settings = CONFIGS[name]
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **(_COMMON | settings | changes))
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    auto = "Seq2SeqLM" if name in ENCODER_DECODERS else "MaskedLM" if name in ENCODERS else "CausalLM"
+    model = getattr(transformers, f"AutoModelFor{auto}").from_config(config, attn_implementation="eager")
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms of one and biases of zero would hide their own absence
             parameter.data += 0.1 * torch.randn_like(parameter)
@@ -130,6 +154,8 @@ def save_model(folder, name, tokenizer=None, dtype=torch.float32, **changes):
     if name == "remote":
         return _save_remote_model(folder)
     make_model(name, **changes).to(dtype).save_pretrained(folder)
+    if name in ENCODER_DECODERS + ENCODERS:
+        tokenizer = make_tokenizer(around="$A </s>" if "t5" in name else "<s> $A </s>", pad="<|start|>")
     (tokenizer or make_tokenizer()).save_pretrained(folder)
     return str(folder)
 

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from launcher.data.chat_template import Text
-from launcher.data.example import Example, Origin
+from launcher.data.example import Example, Origin, TokenSequence
+from launcher.data.limits import Limits
 from launcher.data.prompter import Prompter
 from launcher.data.rows import Row, RowError
 from launcher.spec.data import Source
+from launcher.spec.objectives import AnyObjective
 
 TYPED = Origin("the prompt", 1)
+NO_LIMITS = Limits(0, None, "error")
 Columns = tuple[str, ...]
 
 
@@ -21,11 +24,19 @@ class Format(ABC):
     telling: ClassVar[tuple[Columns, ...]] = ()
     """The groups that leave no doubt. The others also turn up as extras, and count only where none of these fits."""
     limit_counts_examples: ClassVar[bool] = False
-    has_answers: ClassVar[bool] = True
+    objective: ClassVar[str] = "sft"
+    """The one that its examples are for."""
 
-    def __init__(self, prompter: Prompter, source: Source, max_length: int | None = None) -> None:
-        """`source.split` is the split that was found. `max_length` is the spec's, for formats that cut to length."""
-        self.prompter, self.source, self.max_length = prompter, source, max_length
+    def __init__(
+        self, prompter: Prompter, source: Source, limits: Limits = NO_LIMITS, task: AnyObjective | None = None
+    ) -> None:
+        """`source.split` is the split that was found, and `task` is the job's objective."""
+        self.prompter, self.source, self.limits, self.task = prompter, source, limits, task
+
+    @property
+    def has_answers(self) -> bool:
+        """Whether there is something to generate."""
+        return True
 
     @classmethod
     def columns_of(cls, row: Row) -> Columns | None:
@@ -52,6 +63,14 @@ class Format(ABC):
     def form(self) -> dict[str, Any]:
         """What `restore_format` needs to write prompts as this format does: its name, and fields of the source."""
         return {"format": self.name}
+
+    def form_for(self, first: Row) -> dict[str, Any]:
+        """As `form`, with what only the rows can tell."""
+        return self.form
+
+    def sample(self) -> TokenSequence:
+        """A made-up example, for checks."""
+        return self.prompter.sequence(self.text("What is two and two?", "Two and two are four."))
 
     @abstractmethod
     def examples(self, row: Row) -> Sequence[Example | RowError]:

@@ -70,13 +70,18 @@ def conversation_text(prompter: Prompter, row: Row, history: Conversation, answe
         raise _explained(row, error) from None
 
 
-def conversation_examples(prompter: Prompter, row: Row, conversation: Conversation) -> list[Example]:
+def conversation_turns(prompter: Prompter, row: Row, conversation: Conversation) -> list[Text]:
     try:
         turns = prompter.template.turns(conversation)
     except ChatError as error:
         raise _explained(row, error) from None
     if not turns[-1].prompt.isascii() or not turns[-1].answer.isascii():
         check_text(turns[-1].prompt + turns[-1].answer, "a tool or a call", row.origin)
+    return turns
+
+
+def conversation_examples(prompter: Prompter, row: Row, conversation: Conversation) -> list[Example]:
+    turns = conversation_turns(prompter, row, conversation)
     sequences, last = prompter.sequences(turns), conversation.messages[conversation.supervised[-1]]
     notes = notes_of(row, last["content"] if len(last) == 2 else turns[-1].answer)
     return [

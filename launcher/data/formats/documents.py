@@ -8,6 +8,7 @@ from launcher.data.containers.plain import Part
 from launcher.data.example import Example, TokenSequence
 from launcher.data.formats.base import Format
 from launcher.data.rows import Row, RowError
+from launcher.errors import InputError
 
 # Beside one of these, the text is a prompt, and to train on it alone would leave the answer out.
 _ANSWERS = ("label", "labels", "answer", "output", "completion", "response", "summary", "target", "question", "prompt")
@@ -17,7 +18,10 @@ class Documents(Format):
     name = "text"
     columns = (("text",),)
     limit_counts_examples = True
-    has_answers = False
+
+    @property
+    def has_answers(self) -> bool:
+        return False
 
     @classmethod
     def claims(cls, row: Row) -> bool:
@@ -29,13 +33,16 @@ class Documents(Format):
         return self.prompter.prompt_ids(Text(""))
 
     def examples(self, row: Row) -> list[Example]:
+        if self.prompter.kind != "decoder":
+            raise InputError(
+                f"{self.source.location} is plain text, which only a decoder can learn. Give it prompts and answers."
+            )
         if not (text := row.text("text")).strip():
             return []
         start, end = self._start, self.prompter.stop_id(chat=False)
         ids = self.prompter.prompt_ids(Text(text))[len(start) :]
         ids += [end] * (not isinstance(row, Part) and ids[-1:] != [end])
-        assert self.max_length is not None
-        if (room := self.max_length - len(start)) < 1:
+        if (room := self.limits.block_length - len(start)) < 1:
             raise RowError(row.origin, "a block has no room for text. Raise data.max_length.")
         cuts = [*range(0, len(ids), room), len(ids)]
         if not start and len(cuts) > 2 and cuts[-1] - cuts[-2] == 1:  # a lone token would have nothing to follow

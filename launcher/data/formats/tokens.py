@@ -15,6 +15,12 @@ class Tokens(Format):
 
     def examples(self, row: Row) -> list[Example]:
         ids = _integers(row, "input_ids")
+        if self.prompter.kind == "encoder_decoder":  # whose labels are the answer alone
+            mask = _integers(row, "attention_mask") if row.get("attention_mask") else np.ones_like(ids)
+            source, labels = ids[: len(mask)][mask[: len(ids)] != 0], _integers(row, "labels")
+            ids = np.r_[source, labels[labels != UNSUPERVISED]]
+            labels = np.where(np.arange(len(ids)) < len(source), UNSUPERVISED, ids)
+            row = Row({"labels": labels.tolist()}, row.origin)
         labels = ids if row.get("labels") is None else _integers(row, "labels")
         real = np.ones_like(ids) if row.get("attention_mask") is None else _integers(row, "attention_mask")
         if not len(ids) == len(labels) == len(real):

@@ -1,9 +1,10 @@
-"""The fused path: LoRA through our own decoder block, in place of the model's layers."""
+"""The fused path: our own decoder block, in place of the model's layers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import chain
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, chain, pairwise
 from typing import Any, ClassVar
 
 import torch
@@ -17,10 +18,11 @@ from launcher.methods.lora_layer import LoraLinear
 from launcher.models.blocks import BlockParts, block_parts, has_fused_blocks, linears_of, rotation_for
 from launcher.models.families import Family
 from launcher.models.paths import PackedPath
+from launcher.models.root import root_of
 from launcher.ops.block import bucket, halves
-from launcher.ops.elementwise import Rotation
+from launcher.ops.elementwise import Rotation, weighed
 from launcher.ops.gradients import GradientSums, with_gradients
-from launcher.ops.matrices import BlockedMatrix, PlainMatrix, matrix_pair
+from launcher.ops.matrices import PlainMatrix, matrix_pair, quantised_pair
 from launcher.ops.projection import Frozen, Projection
 from launcher.plan.kernels import Kernels, MatrixForm
 
@@ -28,12 +30,45 @@ MOST_TRUNKS = 3  # examples that each extend the one before would otherwise go o
 
 
 def can_fuse(family: Family) -> bool:
-    """Whether the layers are of a known form, and hold nothing trainable but adapters."""
+    """Whether the layers are of a known form, and all that is trained in them hangs on their linear layers."""
     if not has_fused_blocks(family):
         return False
     linears = [linear for layer in family.layers for group in linears_of(layer) for linear in group]
-    adapters = {id(p) for linear in linears if isinstance(linear, LoraLinear) for p in (linear.lora_A, linear.lora_B)}
-    return bool(adapters) and {id(p) for p in family.layers.parameters() if p.requires_grad} == adapters
+    known = {id(p) for linear in linears for p in linear.parameters() if p is not linear.weight}
+    return all(id(p) in known for p in family.layers.parameters() if p.requires_grad)
+
+
+def _has_extras(group: list[Any]) -> bool:
+    def trains_bias(linear: Any) -> bool:
+        return linear.bias is not None and linear.bias.requires_grad
+
+    return any(
+        hasattr(one, "before") or hasattr(one, "after") or getattr(one, "is_dora", False) or trains_bias(one)
+        for one in group
+    )
+
+
+@dataclass(frozen=True)
+class _WithExtras(Projection):
+    """Also applies DoRA, trained biases, and the modules that methods have attached. `frozen` has no bias."""
+
+    linears: Sequence[Any] = ()
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, *, gain: Tensor | None = None) -> Tensor:
+        if hasattr(self.linears[0], "before"):
+            x, gain = self.linears[0].before(weighed(x, gain)), None
+        sizes = [linear.out_features for linear in self.linears]
+        outputs: list[Tensor] = []
+        for linear, part in zip(self.linears, super().__call__(x, gain=gain).split(sizes, -1), strict=True):
+            if getattr(linear, "is_dora", False):
+                start = sum(sizes[: len(outputs)])
+                frozen_down = self.frozen.weight[0].times(linear.lora_A.detach().to(x.dtype))
+                part = linear.rescaled(part, frozen_down[:, start : start + linear.out_features])
+            elif linear.bias is not None:
+                part = part + linear.bias.to(part.dtype)
+            outputs.append(linear.after(part) if hasattr(linear, "after") else part)
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+        return output if residual is None else residual + output
 
 
 def _adapters(group: list[Any]) -> list[LoraLinear]:
@@ -47,16 +82,20 @@ def _cut(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
 
 def _joined(group: list[Any], form: MatrixForm) -> tuple[Frozen, Frozen]:
     """For scoring and for training. Scores are those of the model as it is exported, whose base is not in FP8."""
-    weight, adapted, start = torch.cat([linear.weight.data for linear in group]), [], 0
-    for linear in group:
-        stop = start + linear.out_features
-        if form != "blocked":  # views of the one matrix, so that it takes no more memory
-            linear.weight.data = weight[start:stop]
-        if isinstance(linear, LoraLinear):
-            adapted.append((start, stop, len(linear.lora_A)))
-        start = stop
-    bias = None if group[0].bias is None else torch.cat([linear.bias.data for linear in group])
-    training = Frozen(matrix_pair(weight, form), bias, tuple(adapted))
+    ends = [*pairwise([0, *accumulate(linear.out_features for linear in group)])]
+    adapted = tuple(
+        (*span, len(one.lora_A)) for one, span in zip(group, ends, strict=True) if isinstance(one, LoraLinear)
+    )
+    bias = None if group[0].bias is None or _has_extras(group) else torch.cat([linear.bias.data for linear in group])
+    if getattr(group[0], "matrices", None):
+        quantised = Frozen(
+            quantised_pair([part for linear in group for part in linear.matrices[0].parts]), bias, adapted
+        )
+        return quantised, quantised
+    weight = torch.cat([linear.weight.data for linear in group])
+    for linear, (start, stop) in zip(group, ends, strict=True) if form != "blocked" else ():
+        linear.weight.data = weight[start:stop]  # views of the one matrix, so that it takes no more memory
+    training = Frozen(matrix_pair(weight, form), bias, adapted)
     return replace(training, weight=matrix_pair(weight)) if form == "fp8" else training, training
 
 
@@ -71,15 +110,14 @@ class FusedPath(PackedPath):
         self._adapters = [[_adapters(group) for group in layer] for layer in groups]
         self._dtype = groups[0][0][0].weight.dtype
         self._kept: list[list[Projection]] | None = None
-        inside = {id(parameter) for parameter in family.layers.parameters()}
+        self._extras = [[group if _has_extras(group) else None for group in layer] for layer in groups]
+        inside = {id(p) for group in chain(*self._adapters) for linear in group for p in (linear.lora_A, linear.lora_B)}
         self._others = [p for p in family.model.parameters() if p.requires_grad and id(p) not in inside]
         if kernels.compiling == "graphs":  # or each replay would first copy the weights into the graph's own memory
             for frozen in (forms[True] for layer in self._frozen for forms in layer):
                 for matrix in frozen.weight:
                     torch._dynamo.mark_static_address(matrix.values, guard=False)
-        if kernels.matrices == "blocked" and not family.head.weight.requires_grad:
-            # The backward product gains too little to be worth a copy.
-            self.head_matrix = BlockedMatrix(family.head.weight.data), PlainMatrix(family.head.weight.data.T)
+        self._pack_head()
 
     def settle(self) -> None:
         layers = self.family.layers
@@ -112,7 +150,11 @@ class FusedPath(PackedPath):
         sums = GradientSums([flat, *self._others])
         self._add_in_pieces(batch, self.kernels.piece_tokens, sums, [])
         joined, *others = sums.gradients
-        parts = [None] * len(matrices) if joined is None else _cut(joined, [matrix.shape for matrix in matrices])
+        parts = (
+            [None] * len(matrices)
+            if joined is None or not matrices
+            else _cut(joined, [matrix.shape for matrix in matrices])
+        )
         return with_gradients(sums.total, [*parts, *others], [*matrices, *self._others])
 
     def _add_in_pieces(self, whole: Batch | Piece, size: int, sums: GradientSums, trunks: list[GradientSums]) -> None:
@@ -145,7 +187,7 @@ class FusedPath(PackedPath):
 
     def _flat(self, matrices: list[Tensor]) -> Tensor:
         """As one vector, so that one operation casts them and a projection's As lie side by side."""
-        return torch.cat([matrix.flatten() for matrix in matrices]).to(self._dtype)
+        return torch.cat([matrix.flatten() for matrix in matrices] or [torch.empty(0)]).to(self._dtype)
 
     def _projections(self, flat: Tensor) -> list[list[Projection]]:
         """Each layer's four."""
@@ -158,18 +200,17 @@ class FusedPath(PackedPath):
                 *((linear.out_features, len(linear.lora_A)) for linear in group),
             )
         ]
-        matrices = iter(_cut(flat, shapes))
+        matrices = iter(_cut(flat, shapes) if shapes else ())
 
-        def projection(forms: tuple[Frozen, Frozen], group: list[LoraLinear]) -> Projection:
+        def projection(forms: tuple[Frozen, Frozen], group: list[LoraLinear], extras: list[Any] | None) -> Projection:
             frozen = forms[torch.is_grad_enabled()]
+            make: Any = partial(_WithExtras, linears=extras) if extras else Projection
             if not group:
-                return Projection(frozen)
+                return make(frozen)
             dropout = group[0].lora_dropout
-            return Projection(
-                frozen, next(matrices), tuple(next(matrices) for _ in group), dropout.p * dropout.training
-            )
+            return make(frozen, next(matrices), tuple(next(matrices) for _ in group), dropout.p * dropout.training)
 
-        return [list(map(projection, *layer)) for layer in zip(self._frozen, self._adapters, strict=True)]
+        return [list(map(projection, *layer)) for layer in zip(self._frozen, self._adapters, self._extras, strict=True)]
 
     def _run(
         self, batch: Batch | Piece, layers: list[list[Projection]], trunks: list[list[Tensor]]
@@ -179,13 +220,24 @@ class FusedPath(PackedPath):
         padding = (0, bucket(slots) - slots if kernels.compiling == "graphs" else 0)
         if kernels.compiling == "graphs":
             torch.compiler.cudagraph_mark_step_begin()
-        x, positions = family.embedding(F.pad(batch.tokens, padding)).to(self._dtype), F.pad(batch.positions, padding)
+        tokens, positions = F.pad(batch.tokens, padding), F.pad(batch.positions, padding)
+        # A piece behind a trunk, or a step of generation, has no use for the root.
+        root = None if tokens.is_cpu and tokens.min() >= 0 else root_of(family.model)
+        x = (root.embedded(family.embedding, tokens) if root else family.embedding(tokens)).to(self._dtype)
         rotations = {rope: rotation_for(family, rope, x, positions) for rope in {block.rope for block in self._blocks}}
         states = []
         with torch.autocast(x.device.type, enabled=False):
             for index, (block, projections) in enumerate(zip(self._blocks, layers, strict=True)):
                 past = [trunk[2 * index : 2 * index + 2] for trunk in trunks]
-                arguments = (x, batch, block, projections, rotations[block.rope], past)
+                arguments = (
+                    x,
+                    batch,
+                    block,
+                    projections,
+                    rotations[block.rope],
+                    past,
+                    partial(root.keys_and_values, index) if root else None,
+                )
                 if index < kernels.recompute_layers and torch.is_grad_enabled():
                     x, *own = checkpoint(self._layer, *arguments, use_reentrant=False)
                 else:
@@ -201,10 +253,12 @@ class FusedPath(PackedPath):
         projections: list[Projection],
         by: Rotation,
         past: list[list[Tensor]],
+        from_root: Callable[..., tuple[Tensor, Tensor]] | None,
     ) -> tuple[Tensor, ...]:
         before, after = halves(self.kernels.compiling if torch.is_grad_enabled() else "off")
         slots, padding = len(batch.tokens), len(x) - len(batch.tokens)
         query, *own = (states[:slots] if padding else states for states in before(x, block.form, projections[0], by))
+        own = list(from_root(batch.tokens, *own)) if from_root else own
         key, value = (torch.cat(parts) for parts in zip(*past, own, strict=True)) if past else own
         attended = batch.attention(query, key, value, batch.tree, block.attention, self.kernels).flatten(1)
         if block is self._blocks[-1]:  # nothing reads this layer's other outputs

@@ -1,0 +1,38 @@
+"""An adapter's folder: PEFT's where that has the method, and otherwise the trained tensors under their own names."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import nn
+
+from launcher.export.adapter import Adapter
+from launcher.export.description import Description
+from launcher.export.peft import is_in_peft, read_peft, read_tensors, write_peft
+from launcher.files import drafting
+from launcher.models.families import family_of
+from launcher.models.weights import trainable_parameters
+from launcher.spec.methods import PrefixSpec
+
+WEIGHTS, TOKEN_IDS = "trained.safetensors", "token_ids"
+
+
+def write_adapter(folder: Path, adapter: Adapter, model: nn.Module, tokenizer: Any, description: Description) -> None:
+    method, in_peft = description.method, is_in_peft(description.method, family_of(model))
+    with drafting(folder) as draft:
+        draft.mkdir()
+        if in_peft:
+            write_peft(draft, adapter, model, description)
+        # PEFT keeps a prefix without the network that made it, which further training needs.
+        if not in_peft or (isinstance(method, PrefixSpec) and method.bottleneck):
+            tensors = {name: adapter.tensors[name] for name in trainable_parameters(model)}
+            save_file(tensors, draft / WEIGHTS, {TOKEN_IDS: " ".join(map(str, adapter.token_ids))})
+        description.write(draft, model, tokenizer)
+        adapter.check_reloaded(read_adapter(draft), model)
+
+
+def read_adapter(folder: Path) -> Adapter:
+    if not (folder / WEIGHTS).exists() or not (description := Description.read(folder)):
+        return read_peft(folder)
+    tensors, notes = read_tensors(folder / WEIGHTS)
+    return Adapter(str(folder), tensors, description.method_settings, {}, [*map(int, notes[TOKEN_IDS].split())])
