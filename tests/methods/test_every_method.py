@@ -92,8 +92,8 @@ def test_train_resume_export_and_load(jobs, model_folder, zerolora, method, name
 
 @pytest.mark.parametrize(
     ("name", "method"),
-    [("llama", "ia3"), ("gpt2", "ia3"), ("qwen2", "bitfit"), ("t5", "lora"), ("flan_t5", "embedding"), ("bart", "layer"), 
-     ("bert", "lora"), ("llama", {"dora": True}), ("gpt2", {"dora": True, "rslora": True})],
+    [("llama", "ia3"), ("gpt2", "ia3"), ("qwen2", "bitfit"), ("t5", "lora"), ("flan_t5", "embedding"),
+     ("bart", "layer"), ("bert", "lora"), ("llama", {"dora": True}), ("gpt2", {"dora": True, "rslora": True})],
 )  # fmt: skip
 def test_a_merged_export_is_a_stock_model(jobs, zerolora, model_folder, tmp_path, name, method):
     run = jobs.run(jobs.spec(name, method=method, optimizer={"lr": 1e-2}))
