@@ -104,6 +104,7 @@ def run(task: dict[str, Any], rows_per_pass: int, folder: str) -> tuple[float, f
         trainer = transformers.Trainer(
             args=transformers.TrainingArguments(**settings), data_collator=collator(tokenizer), **common
         )
+    trainer.model_accepts_loss_kwargs &= not apart and "label" not in rows[0]  # or it adds up their passes' means
     trainer.train()
     return (logged[-1][0] - logged[0][0]) / (len(logged) - 1), logged[0][1]
 

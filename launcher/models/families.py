@@ -254,6 +254,8 @@ class EncoderDecoder(Family):
     def packing_limit(self, longest: int) -> tuple[Packing, str] | None:
         if self.config.model_type not in ("t5", "mt5"):
             return "padded", "this model counts positions from the start of a row"
+        if any(p.requires_grad for name, p in self.model.named_parameters() if "relative_attention_bias" in name):
+            return "padded", "the bias for positions is trained"
         return _OWN_ROWS if getattr(self.model, "needs_own_rows", False) else None
 
 

@@ -99,7 +99,7 @@ class Probe:
 
     def _speed_up(self, kernels: Kernels, fused: type[Path] | None, expected: Tensor) -> None:
         network = self.network
-        if kernels.flash and network.path.attention() and self._problem("Flash attention", self._try_flash):
+        if kernels.flash and self._problem("Flash attention", self._try_flash):
             kernels = replace(kernels, flash=False)
         network.take(SinglePath(network.family))
         stock = self._rounding(expected) if network.dtype != torch.float32 else 0.0

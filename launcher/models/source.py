@@ -13,7 +13,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError, StrictDataclassError
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import cached_file
@@ -22,7 +22,7 @@ from launcher.data.chat_template import TEMPLATE_TOKENS, built_in_template
 from launcher.data.example import ModelKind
 from launcher.errors import InputError, listing
 from launcher.files import file_digest, json_digest, read_json
-from launcher.models.families import family_of, family_type, first_position
+from launcher.models.families import Family, family_of, family_type, first_position
 from launcher.models.weights import quantise
 from launcher.spec.job import ModelSpec
 from launcher.spec.settings import read_typed
@@ -84,10 +84,10 @@ class ModelSource:
     def token_names(self, ids: Iterable[int]) -> dict[int, str]:
         return {id_: self.tokenizer.convert_ids_to_tokens(id_) or str(id_) for id_ in ids}
 
-    def download(self) -> None:
-        """Fetch what `load` will need into the cache."""
+    def download(self) -> list[Path]:
+        """Fetch what `load` will need into the cache, and return the files of the weights."""
         if self.folder:
-            return
+            return _weights(self.folder)
 
         def fetched(name: str) -> str | None:
             return cached_file(
@@ -102,8 +102,9 @@ class ModelSource:
             fetched("generation_config.json")
             for name in ("model.safetensors", "pytorch_model.bin"):
                 index = None if fetched(name) else fetched(f"{name}.index.json")
-                if all(map(fetched, {*read_json(Path(index))["weight_map"].values()} if index else [name])):
-                    return
+                files = [*map(fetched, {*read_json(Path(index))["weight_map"].values()} if index else [name])]
+                if all(files):
+                    return [Path(str(file)) for file in files]
         raise InputError(f"model.name: the weights of {self.spec.name} are not cached, and cannot be downloaded here.")
 
     def skeleton(self) -> PreTrainedModel:
@@ -122,7 +123,7 @@ class ModelSource:
         """`None` keeps the precision that the weights are stored in."""
         # SDPA silently leaves out the cap on attention scores.
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
-        with self._explained("its weights"), _quietly(expects_new_head=bool(self.labels)):
+        with self._explained("its weights"), _quietly(bool(self.labels) or self.kind == "encoder_decoder"):
             model, found = self._auto_class.from_pretrained(
                 self.spec.name,
                 dtype=dtype or "auto",
@@ -157,9 +158,39 @@ class ModelSource:
         return settings | {"problem_type": "single_label_classification"} if names else {}
 
     def _finished(self, model: PreTrainedModel) -> PreTrainedModel:
+        self._keep_own_head(family_of(model))
         if self.spec.quantize:
             quantise(family_of(model), self.spec.quantize)
         return model
+
+    def _keep_own_head(self, family: Family) -> None:
+        """A config may tie a head that has weights of its own, as Flan-T5's does. transformers sees that by comparing
+        the two, which it cannot do in a skeleton, or in shards."""
+        head, weight = family.head, family.embedding.weight
+        if head is None or head.weight is not weight or not (weight.is_meta or hasattr(weight, "ds_id")):
+            return
+        own: Any = weight
+        if self.folder or not weight.is_meta:
+            own = self._stored(f"{family.name_of(head)}.weight")
+            tied = None if own is None else self._stored(f"{family.name_of(family.embedding)}.weight")
+            if own is None or tied is None or torch.equal(own, tied):
+                return
+        elif getattr(family.config, "scale_decoder_outputs", True):  # a plan downloads no weights
+            return
+        head.weight = torch.nn.Parameter(
+            torch.empty_like(weight) if weight.is_meta else own.to(weight.dtype, copy=True)
+        )
+
+    def _stored(self, name: str) -> torch.Tensor | None:
+        for path in self.download():
+            if path.suffix == ".bin":
+                found = torch.load(path, map_location="cpu", mmap=True, weights_only=True).get(name)
+            else:
+                with safe_open(path, "pt") as file:
+                    found = file.get_tensor(name) if name in list(file.keys()) else None
+            if found is not None:
+                return found
+        return None
 
     def _adapt_tokenizer(self) -> None:
         spec, tokenizer = self.spec, self.tokenizer
@@ -195,10 +226,10 @@ def context_of(config: Any) -> int | None:
 
 
 @contextmanager
-def _quietly(*, expects_new_head: bool) -> Iterator[None]:
-    """transformers would warn of the head's weights, and `load` refuses any others that are missing."""
+def _quietly(quiet: bool) -> Iterator[None]:
+    """transformers would warn of a new class head, or of Flan-T5's own. `load` refuses any real lack."""
     level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.ERROR if expects_new_head else level)
+    transformers.logging.set_verbosity(transformers.logging.ERROR if quiet else level)
     try:
         yield
     finally:

@@ -1,7 +1,7 @@
 """Prefix-tree attention as a backend in the public registries of transformers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from launcher.data.batch import Batch
-from launcher.ops.attention import AttentionOptions
+from launcher.ops.attention import AttentionOptions, DistanceBias, tree_attention
+from launcher.ops.tree import Tree
+from launcher.plan.kernels import Kernels
 
 NAME = "prefix_tree"
 # Tensors that models hand to every backend, and that change nothing about attention.
@@ -24,8 +26,14 @@ class _Pattern:
     causal: bool
 
 
-BOTH_WAYS = object()
-"""Stands in for an encoder's mask."""
+@dataclass(frozen=True)
+class Spans:
+    """Stands in for the mask where a path calls the layers itself."""
+
+    tree: Tree
+    kernels: Kernels
+    causal: bool = False
+    bias: DistanceBias | None = None
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ class Pass:
 
     batch: Batch
     attend: Callable[..., Tensor]
-    """Takes the layer's number, the queries, keys and values, and `options`."""
+    """Takes the layer's number, the queries, keys and values, and the options."""
 
 
 def _describe_mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _Pattern:
@@ -51,23 +59,25 @@ def _attend(
     value: Tensor,
     attention_mask: Any,
     *,
-    prefix_tree: Pass,
+    prefix_tree: Pass | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes `[1, heads, slots, dim]` and returns `[1, slots, heads, dim]`. Refuses what it would get wrong."""
-    causal = attention_mask is not BOTH_WAYS
-    if causal and not (isinstance(attention_mask, _Pattern) and attention_mask.causal):
-        raise NotImplementedError("its attention mask is not a causal one")
     if unknown := [name for name, item in others.items() if isinstance(item, Tensor) and name not in _HARMLESS]:
         raise NotImplementedError(f"its attention takes {', '.join(unknown)}")
-    window = attention_mask.window if causal else None
-    options = AttentionOptions(scaling or query.shape[-1] ** -0.5, window, softcap, dropout, causal)
+    mask, options = attention_mask, AttentionOptions(scaling or query.shape[-1] ** -0.5, None, softcap, dropout)
     # Under autocast, rotary positions and norms leave queries and keys in fp32.
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    return prefix_tree.attend(getattr(module, "layer_idx", None), query, key, value, options=options)[None], None
+    if isinstance(mask, Spans):
+        options = replace(options, causal=mask.causal, bias=mask.bias)
+        return tree_attention(query, key, value, mask.tree, options, mask.kernels)[None], None
+    if not prefix_tree or not isinstance(mask, _Pattern) or not mask.causal:
+        raise NotImplementedError("its attention mask is not a causal one")
+    layer = getattr(module, "layer_idx", None)
+    return prefix_tree.attend(layer, query, key, value, replace(options, window=mask.window))[None], None
 
 
 AttentionInterface.register(NAME, _attend)

@@ -15,6 +15,24 @@ from launcher.plan.kernels import Kernels
 from launcher.plan.memory import MOST_KEYS_KEPT
 
 
+class DistanceBias:
+    """A frozen term for each head and each distance from query to key, within one flat row."""
+
+    def __init__(self, table: Tensor) -> None:
+        """`table: [heads, 2 * reach + 1]`. Its ends serve all greater distances."""
+        self._table = table.detach()
+        self._blocks: dict[int, Tensor] = {}
+
+    def of(self, block: Block, dtype: torch.dtype) -> Tensor:
+        """`[heads, queries, keys]`, the same for every layer."""
+        if block.slots.start not in self._blocks:
+            reach, first, device = self._table.shape[1] // 2, block.keys[0].start, self._table.device
+            keys = torch.arange(first, block.keys[-1].stop + block.filler, device=device)
+            distances = keys - torch.arange(block.slots.start, block.slots.stop, device=device)[:, None]
+            self._blocks[block.slots.start] = self._table.to(dtype)[:, distances.clamp(-reach, reach) + reach]
+        return self._blocks[block.slots.start]
+
+
 @dataclass(frozen=True)
 class AttentionOptions:
     scale: float
@@ -24,13 +42,14 @@ class AttentionOptions:
     dropout: float = 0.0
     causal: bool = True
     """Otherwise a token sees all of its path."""
+    bias: DistanceBias | None = None
 
 
 def tree_attention(
     query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions, kernels: Kernels | None = None
 ) -> Tensor:
     """`query: [slots, heads, dim]`; `key`, `value: [past + slots, key heads, dim]`. Returns `[slots, heads, dim]`."""
-    plain = not options.softcap and not options.dropout and query.shape[-1] == value.shape[-1]
+    plain = not (options.softcap or options.dropout or options.bias) and query.shape[-1] == value.shape[-1]
     with torch.autocast(query.device.type, enabled=False):
         if kernels and kernels.flash and plain and query.dtype != torch.float32:
             return flash_attention(query, key, value, tree, options)
@@ -104,6 +123,8 @@ class _Operands:
             scores = (scores / cap).tanh_()
             slope = 1 - scores * scores
             scores *= cap
+        if self.options.bias:
+            scores += self.options.bias.of(block, scores.dtype)
         for columns, mask in block.masks:
             _by_slot(scores, block)[..., columns].add_(mask)
         return torch.softmax(scores, -1, out=scores), slope

@@ -63,7 +63,7 @@ def _block(runs: list[Branch], window: int | None, dtype: torch.dtype, device: t
     depths = np.full((len(runs), len(rows) + filler), np.iinfo(np.int32).max)
     for own, path, first in zip(depths, paths, firsts, strict=True):
         own[np.searchsorted(rows, indices(path))] = first + np.arange(size_of(path)) if causal else 0
-    ends = np.array([[run.depth, run.depth + run.length - 1] for run in runs])
+    ends = np.array([[run.depth * causal, run.depth * causal + run.length - 1] for run in runs])
     early = depths <= ends[:, 1:] - window if window else np.zeros_like(depths, dtype=bool)
     columns = np.flatnonzero((early | (depths > ends[:, :1])).any(0))
 

@@ -89,6 +89,10 @@ class Tree:
                 moved(torch.tensor([0, *accumulate(sizes)], dtype=torch.int32), device) for sizes in (queries, keys)
             ]
             self._lengths[device] = VariableLengths(
-                None if queries == keys else moved(rows, device), starts[0], starts[1], max(queries), max(keys)
+                None if all(b.path == (b.slots,) for b in self.branches) else moved(rows, device),
+                starts[0],
+                starts[1],
+                max(queries),
+                max(keys),
             )
         return self._lengths[device]

@@ -106,6 +106,18 @@ def test_a_merged_export_is_a_stock_model(jobs, zerolora, model_folder, tmp_path
     )
 
 
+@pytest.mark.parametrize("method", ["lm_head", "full"])
+def test_the_head_of_flan_t5_stays_its_own_when_sharded(jobs, zerolora, model_folder, method):
+    spec = jobs.spec("flan_t5", rows := tiny.make_rows(4), stage=3, method=method)
+    run, base = jobs.run(spec, ranks=2), stock.model_of(model_folder("flan_t5"))
+    expected = stock.mean_loss(base, stock.encoded(model_folder("flan_t5"), rows)).item()
+    assert oracle.metrics(run)[0]["train/loss"] == pytest.approx(expected, abs=1e-4)
+    assert json.loads(zerolora("plan", jobs.file(spec), "--json").stdout)["total_parameters"] == base.num_parameters()
+    tuned = load(run).model
+    assert tuned.lm_head.weight is not tuned.shared.weight
+    assert tuned.config.scale_decoder_outputs is False
+
+
 @pytest.mark.parametrize("method", ["prompt", "prefix", "ia3", "compacter", "bitfit"])
 def test_a_job_continues_from_an_export(jobs, method):
     data = {"eval": {"path": jobs.data(tiny.make_rows(3, seed=1)), "name": "x"}}

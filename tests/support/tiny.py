@@ -143,6 +143,8 @@ def make_model(name, **changes):
     config = AutoConfig.for_model(kind, **(_COMMON | settings | changes))
     auto = "Seq2SeqLM" if name in ENCODER_DECODERS else "MaskedLM" if name in ENCODERS else "CausalLM"
     model = getattr(transformers, f"AutoModelFor{auto}").from_config(config, attn_implementation="eager")
+    if name == "flan_t5":  # as published: a head of its own, although transformers ties it in any config
+        model.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn_like(model.lm_head.weight))
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms of one and biases of zero would hide their own absence
             parameter.data += 0.1 * torch.randn_like(parameter)
