@@ -110,7 +110,9 @@ class Job:
         if len({*ranks.gather(inputs.train.digest)}) > 1:
             raise InputError("data.train: the ranks read different data. Give every machine the same files.")
         self.spec = spec = inputs.spec.with_precision(plan.precision)
-        self.record = RunRecord(ranks.gather(model_digest)[0], inputs.train.digest, plan.schedule.steps)
+        self.record = RunRecord(
+            ranks.gather(model_digest)[0], inputs.train.digest, plan.schedule.steps, inputs.start_digest
+        )
 
         self.method, self.objective = make_method(spec.method), make_objective(spec.objective, inputs.prompter)
         self.progress, self.guard = Progress(plan.schedule), OverflowGuard(fp16=plan.precision == "fp16")
@@ -124,7 +126,17 @@ class Job:
         if any(format_.chat for format_ in corpus.formats):  # a base model's is exported once it has been trained
             inputs.source.tokenizer.chat_template = inputs.prompter.template.source
         form, digest = corpus.train.each("form")[0], self.record.model_digest
-        description = Description(spec.model, digest, spec.method, plan.precision, form, stop_ids, spec.objective)
+        description = Description(
+            spec.model,
+            digest,
+            spec.method,
+            plan.precision,
+            form,
+            stop_ids,
+            spec.objective,
+            spec.train.seed,
+            inputs.start_digest,
+        )
         self.blueprint = Blueprint(description, inputs.source.tokenizer.chat_template)
 
     def run(self) -> None:

@@ -28,7 +28,7 @@ from launcher.models.facts import model_facts
 from launcher.models.families import Family, family_of
 from launcher.models.source import ModelSource, context_of
 from launcher.models.weights import ReadWhole, grow_vocabulary
-from launcher.objectives import make_objective
+from launcher.objectives import OBJECTIVES, make_objective
 from launcher.plan.facts import Hardware
 from launcher.plan.planner import Plan, make_plan
 from launcher.plan.user_config import UserConfig
@@ -82,10 +82,16 @@ class Inputs:
     def setup(self, untrained_ids: Iterable[int], read: ReadWhole = Tensor.detach) -> Setup:
         return Setup(self.spec.train.seed, self.source.token_names(untrained_ids), read, self.prompter.encode)
 
+    @cached_property
+    def start_digest(self) -> str | None:
+        """Of `method.init_from`, if the objective compares with the model that the job starts from."""
+        if not self.start or not OBJECTIVES[self.spec.objective.type].needs_start:
+            return None
+        return json_digest({name: tensor_digest(tensor) for name, tensor in self.start.tensors.items()})
+
     def start_folder(self, model_digest: str, precision: str) -> Path:
         """For what the model that the job starts from says of the data."""
-        spec, tensors = self.spec, self.start.tensors if self.start else {}
-        start = {name: tensor_digest(tensor) for name, tensor in tensors.items()}
+        spec, start = self.spec, self.start_digest
         model = spec.model.model_dump(mode="json", exclude={"name"})
         # LoRA starts as the base itself, whatever its settings.
         method = (
@@ -124,15 +130,18 @@ class Inputs:
         """The tokenizer's added tokens, special ones among them, that the training data uses in this way."""
         return sorted({id_ for ids in self.train.each(f"{use}_ids") for id_ in ids})
 
-    def grow(self, family: Family, read: ReadWhole) -> set[int]:
-        """Make room for every token, and return those known to need training without a look at the weights."""
+    def grow(self, family: Family, read: ReadWhole, sets: Mapping[str, ExampleSet] | None = None) -> set[int]:
+        """Make room for every token, and return those known to need training without a look at the weights.
+
+        With `sets`, the training data is not read, and only those must fit.
+        """
         ids = {*self.source.added_ids, *(self.start.token_ids if self.start else ())}
-        rows = self.source.rows_for([*ids, *self.train.each("largest_id")])
+        rows = self.source.rows_for([*ids, *(() if sets else self.train.each("largest_id"))])
         if beyond := [str(id_) for id_ in ids if id_ >= rows]:
             raise InputError(
                 f"method.init_from trained added tokens ({listing(beyond)}). List them in model.new_tokens."
             )
-        self.check_tokens(self.corpus.scored, rows)
+        self.check_tokens(sets or self.corpus.scored, rows)
         return ids.union(grow_vocabulary(family, rows, read))
 
     def check_tokens(self, sets: Mapping[str, ExampleSet], rows: int) -> None:
@@ -146,6 +155,7 @@ class Inputs:
         corpus, evaluate = self.corpus, self.spec.evaluate
         corpus.read_all()
         watched = corpus.eval[evaluate.best_set or next(iter(corpus.eval))] if evaluate.best else None
+        corpus.check_texts(corpus.train.each("form")[0], {"data.train": corpus.train} | corpus.scored)
         corpus.check_overlap(watched)
         make_objective(self.spec.objective, self.prompter)
         check_scorable(evaluate, self.spec.objective, corpus.scored, watched)

@@ -34,6 +34,7 @@ from launcher.spawn.environment import Place
 from launcher.spawn.work import Scoring
 from launcher.spec import JobSpec, load_spec
 from launcher.spec.job import Precision
+from launcher.spec.objectives import head_labels
 
 _ONLY_FOR_TRAINING = [f"evaluate.{name}=null" for name in ("best", "patience", "every_steps")]
 
@@ -69,6 +70,10 @@ def score(request: Scoring, place: Place) -> Scores:
         if objective.needs_start:
             with ranks.together():
                 start = Inputs.of(spec) if trained else inputs
+                if trained and start.start_digest != trained.description.start_digest:
+                    raise InputError(
+                        "method.init_from has changed since the run, whose scores are measured against it."
+                    )
                 folder = start.start_folder(start.source.digest, precision)
             objective.start = dict(ranks.on_first(lambda: cached_scores(folder)))
             if any(one.key not in objective.start for example in chain(*sets.values()) for one in example.sequences):
@@ -84,7 +89,14 @@ def _spec(request: Scoring, trained: Trained | None) -> JobSpec:
     if not trained:
         return load_spec(request.target, request.overrides)
     run = RunFolder.around(Path(request.target))
-    return load_spec(run.spec if run else trained.as_spec(), [*_ONLY_FOR_TRAINING, *request.overrides])
+    spec = load_spec(run.spec if run else trained.as_spec(), [*_ONLY_FOR_TRAINING, *request.overrides])
+    free = {"beta", *["scorer"] * (getattr(spec.objective, "scorer", "") in ("likelihood", "generation"))}
+    now, then = (one.model_dump_json(exclude=free) for one in (spec.objective, trained.description.objective))
+    if now != then or head_labels(spec.objective) != head_labels(trained.description.objective):
+        raise InputError(
+            "--set cannot change a trained model's objective, but for beta and how verbalizers are scored."
+        )
+    return spec
 
 
 def _sets(request: Scoring, inputs: Inputs, trained: Trained | None) -> dict[str, ExampleSet]:
@@ -107,6 +119,8 @@ def _sets(request: Scoring, inputs: Inputs, trained: Trained | None) -> dict[str
         and getattr(spec.objective, "scorer", "") != "generation"
     ):
         raise InputError("--predictions: no metric generates answers. Add one, as in --set evaluate.metrics=rougeL.")
+    if trained:
+        inputs.corpus.check_texts(trained.description.form, sets)
     check_scorable(spec.evaluate, spec.objective, sets, None)
     return sets
 
@@ -120,7 +134,7 @@ def _network(
     device: torch.device,
 ) -> Network:
     spec, dtype = inputs.spec, DTYPES[precision]
-    model = trained.load(inputs.source, dtype) if trained else _starting_model(inputs, dtype)
+    model = trained.load(inputs.source, dtype) if trained else _starting_model(inputs, sets, dtype)
     network = Network(model.to(device), dtype, device)
     fused = make_method(spec.method).fused_path(network.family)
     facts = model_facts(network.family, max(one.longest().tokens for one in sets.values()), fusable=fused is not None)
@@ -134,11 +148,11 @@ def _network(
     return network
 
 
-def _starting_model(inputs: Inputs, dtype: torch.dtype) -> torch.nn.Module:
+def _starting_model(inputs: Inputs, sets: dict[str, ExampleSet], dtype: torch.dtype) -> torch.nn.Module:
     source = inputs.source
     method = make_method(inputs.spec.method)
     family = family_of(source.load(method.base_dtype(dtype)))
-    method.apply(family, inputs.setup(inputs.grow(family, Tensor.detach)))
+    method.apply(family, inputs.setup(inputs.grow(family, Tensor.detach, sets)))
     if inputs.start:
         inputs.start.load_into(family.model)
     return family.model

@@ -38,7 +38,7 @@ def write_data(folder, recipe):
     (folder / "sst2").mkdir()
     for name in ("train", "dev"):
         (folder / "sst2" / f"{name}.tsv").write_text(f"sentence\tlabel\n{name}\t0\nb {name}\t1\n")
-    task = {"Definition": ["Go."], "Instances": [{"input": "a", "output": ["far"]}]}
+    task = {"Definition": ["Go."], "Instances": [{"input": text, "output": ["far"]} for text in "abc"]}
     for split in ("train", "test"):
         tiny.write_rows(
             folder / "hub" / f"{split}.jsonl",
@@ -58,6 +58,7 @@ def test_each_recipe_validates_and_trains_a_tiny_model_of_its_family(
     assert zerolora("validate", f"recipes/{recipe}").returncode == 0
     overrides = [f"model.name={model_folder(STAND_INS[recipe])}", "model.revision=null", "train.max_steps=2"]
     overrides += ["output_dir=run", "data.max_length=400", "evaluate.max_new_tokens=4"]
+    overrides += ["method.budget=5"] * ("adapter" in recipe)
     for field, source in load_spec(f"recipes/{recipe}").data.sources.items():
         overrides += [f"{field}.hub=hub", f"{field}.config=null"] * bool(source.hub)
     result = zerolora("train", f"recipes/{recipe}", "--dev", *(f"--set={override}" for override in overrides))

@@ -136,4 +136,4 @@ class Chunker:
         chunk.stop_ids = (
             added(ids[np.setdiff1d(ends, starts[1:][chunk.index["was_cut"]] - 1)]) if self.format.chat else []
         )
-        chunk.largest_id = int(ids.max())
+        chunk.largest_id = int((np.delete(ids, starts[1:] - 1) if self.limits.layout == "class" else ids).max())

@@ -2,9 +2,10 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from launcher.data.cache import CachedSource, cached_source
 from launcher.data.formats import restore_format
@@ -66,6 +67,14 @@ class Corpus:
             return []
         usual = [self._prompter.stop_id(chat=chat) for chat in examples.each("chat")]
         return list(dict.fromkeys([*usual, *(id_ for ids in examples.each("stop_ids") for id_ in ids)]))
+
+    def check_texts(self, trained: dict[str, Any], sets: Mapping[str, ExampleSet]) -> None:
+        """A model that reads pairs of texts must not be given single ones, nor the reverse."""
+        wanted = trained.get("columns")
+        for name, form in ((name, form) for name, examples in sets.items() for form in examples.each("form")):
+            if wanted and len(form.get("columns", wanted)) != len(wanted):
+                found, needed = (" and ".join(columns) for columns in (form["columns"], wanted))
+                raise InputError(f'{name} has {found}, but the model reads {needed}. Give it the same "columns".')
 
     def check_overlap(self, watched: ExampleSet | None) -> None:
         """`watched` is the set that picks the best checkpoint."""

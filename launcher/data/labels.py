@@ -36,7 +36,7 @@ def by_label(field: str, given: list[str] | dict[str, str], found: list[str]) ->
         return given
     if {*map(label_key, found)} <= {*map(label_key, given)}:
         return {name: name for name in given}
-    if all(label.isdecimal() and int(label) < len(given) for label in found):
+    if "0" in found and all(label.isdecimal() and int(label) < len(given) for label in found):
         return {str(index): name for index, name in enumerate(given)}
     is_ordered = all(_number(label) is not None or label_key(label) in ("false", "true") for label in found)
     if len(found) == len(given) and is_ordered:
@@ -49,8 +49,6 @@ def by_label(field: str, given: list[str] | dict[str, str], found: list[str]) ->
 
 def with_labels(spec: ClassificationSpec, found: list[str], known: list[str]) -> ClassificationSpec:
     """With `labels` and any `verbalizers` as mappings in the order of the classes. `known` are those of the model."""
-    if sorted(map(label_key, known)) == sorted(map(label_key, found)):
-        found = sorted(found, key=lambda label: [*map(label_key, known)].index(label_key(label)))
     labels = by_label("labels", spec.labels, found) if spec.labels else None
     words = None
     if (
@@ -60,8 +58,13 @@ def with_labels(spec: ClassificationSpec, found: list[str], known: list[str]) ->
     ):
         words = dict(zip(labels or (), spec.verbalizers, strict=True))
     elif spec.verbalizers:
+        if isinstance(spec.verbalizers, list) and labels and list(labels) != distinct(Counter(list(labels))):
+            raise InputError('objective.verbalizers is a list, and could follow either order. Write it as "labels" is.')
         words = by_label("verbalizers", spec.verbalizers, list(labels or found))
     labels = labels or {label: label for label in words or found}
+    places = {label_key(name): place for place, name in enumerate(known)}
+    if places.keys() == {*map(label_key, labels.values())}:  # a head that has been trained keeps its order
+        labels = dict(sorted(labels.items(), key=lambda item: places[label_key(item[1])]))
     if words:
         keyed = {label_key(label): word for label, word in words.items()}
         words = {label: keyed.get(label_key(label)) or keyed.get(label_key(name), "") for label, name in labels.items()}

@@ -31,11 +31,12 @@ def resolved_objective(
     if not isinstance(objective, ClassificationSpec):
         if kind == "encoder":
             raise InputError(
-                f"model.name: {spec.model.name} is an encoder, which cannot write answers. It serves objective.type "
-                '"classification", on rows with a text and a label.'
+                f"model.name: {spec.model.name} is an encoder, which cannot write answers. Set objective.type to "
+                '"classification", and give the rows a "text" and a "label" by the source\'s "columns" or "template".'
             )
         return objective
     if isinstance(start, ClassificationSpec):
+        known_labels = start.names
         objective = start.model_copy(update=objective.model_dump(exclude_unset=True))
     scorer = objective.scorer
     if scorer == "auto":

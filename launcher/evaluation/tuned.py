@@ -88,7 +88,7 @@ class TunedModel:
             raise InputError("This model was not trained for classification. Use generate or log_prob.")
         room = Limit.of(self.model, [], 1).context
         format_.limits = Limits(sys.maxsize, room, "truncate", layout=layout_for(self._prompter.kind, objective.spec))
-        examples = [format_.fitted(format_.row_of(_as_row(prompt)), 0) for prompt in prompts]
+        examples = [format_.fitted(format_.checked(_as_row(prompt)), 0) for prompt in prompts]
         found: dict[TokenSequence, list[float]] = {}
         with self._runner(fast=len(prompts) >= FEWEST_FOR_PROBE) as runner, runner.passes(len) as forward:  # type: ignore[arg-type]
             for batch in runner.cutter.micro_batches(examples):
@@ -100,7 +100,7 @@ class TunedModel:
     def log_prob(self, prompt: Prompt, completion: str) -> float:
         """The log-probability of the completion as a whole answer: the sum over its tokens and the closing one."""
         if isinstance(self.format, Classification) and not self.format.has_answers:
-            row = self.format.row_of(_as_row(prompt))
+            row = self.format.checked(_as_row(prompt))
             batch = pack([self.format.labelled(row, self.format.class_of(completion, row))])
         else:
             text = self._text(prompt, completion)
@@ -160,7 +160,9 @@ def open_tuned(trained: Trained, precision: Precision | None = None) -> TunedMod
     dtype = DTYPES[precision or (trained.description.precision if device.type == "cuda" else "fp32")]
     source = trained.source()
     model = trained.load(source, dtype)
-    for parameter in model.parameters():  # not model.to(dtype), which would round the rotary frequencies too
-        if parameter.requires_grad:
-            parameter.data = parameter.data.to(dtype)
+    for module in model.modules():  # not model.to(dtype), which would round the rotary frequencies too
+        is_ours = type(module).__module__.startswith("launcher.")  # and so casts as it goes, losing no small update
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.requires_grad and (not is_ours or name == "token_rows"):
+                parameter.data = parameter.data.to(dtype)
     return TunedModel(model.to(device), source.tokenizer, trained.description)

@@ -30,6 +30,9 @@ class Description:
     """How a prompt is written for the trained model."""
     stop_ids: list[int]
     objective: ObjectiveSpec = field(default_factory=SftSpec)
+    seed: int = 0
+    start_digest: str | None = None
+    """Of `method.init_from`, where the objective compares with the model that the job started from."""
 
     @property
     def method_settings(self) -> dict[str, Any]:

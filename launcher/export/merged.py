@@ -43,7 +43,15 @@ def export_merged(
     with torch.no_grad(), drafting(folder) as draft:
         expected = network.exact_logits(sample)
         draft.mkdir()
-        write_model(draft, _merged_tensors(model, dtype), model, tokenizer, description, dtype=dtype, **untied)
+        write_model(
+            draft,
+            _merged_tensors(model, dtype, untied=bool(untied)),
+            model,
+            tokenizer,
+            description,
+            dtype=dtype,
+            **untied,
+        )
         release(model)
         error = float(row_errors(Network(load(draft), dtype, network.device).exact_logits(sample), expected).max())
         if error > TOLERANCE[dtype]:
@@ -53,14 +61,14 @@ def export_merged(
             )
 
 
-def _merged_tensors(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """A tied weight comes once, unless an adapter has made it differ."""
+def _merged_tensors(model: nn.Module, dtype: torch.dtype, *, untied: bool) -> Iterator[tuple[str, Tensor]]:
+    """A tied weight comes once, unless an adapter on the head has undone the ties."""
     seen = set()
     for name, tensor in model.state_dict(keep_vars=True).items():
         owner_name, _, key = name.rpartition(".")
         owner: Any = model.get_submodule(owner_name)
         is_added = key.startswith("lora_") or key == "token_rows" or isinstance(owner, Scale)
-        if is_added or (id(tensor) in seen and not isinstance(owner, LoraLinear)):
+        if is_added or (id(tensor) in seen and not untied):
             continue
         seen.add(id(tensor))
         value = _merged_weight(owner) if key == "weight" and isinstance(owner, nn.Linear | Conv1D) else tensor.detach()

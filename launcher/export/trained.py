@@ -18,6 +18,7 @@ from launcher.export.peft import CONFIG
 from launcher.methods import make_method
 from launcher.methods.setup import Setup
 from launcher.models.families import family_of
+from launcher.models.precision import DTYPES
 from launcher.models.source import ModelSource
 from launcher.models.weights import grow_vocabulary, trainable_parameters
 from launcher.reports.run_folder import RunFolder
@@ -96,7 +97,11 @@ class Trained:
     def as_spec(self) -> dict[str, Any]:
         """As much of a spec as the weights carry."""
         stored = self.description.to_json()
-        fields = {"model": stored["model"], "method": stored["method"], "train": {"precision": stored["precision"]}}
+        fields = {
+            "model": stored["model"],
+            "method": stored["method"],
+            "train": {name: stored[name] for name in ("precision", "seed")},
+        }
         return fields | {"objective": stored["objective"], "data": {"train": "."}, "output_dir": "."}
 
     @property
@@ -118,6 +123,7 @@ class Trained:
             source.tokenizer.chat_template = self._blueprint["chat_template"]
         else:
             source = ModelSource(self.description.model, self.folder)
+        source.trained_in = DTYPES[self.description.precision]
         source.labels = head_labels(self.description.objective)
         if source.digest != self.description.model_digest:
             raise InputError(f"The files of {source.spec.name} have changed since {self.folder} was trained on them.")
@@ -132,8 +138,8 @@ class Trained:
         model = source.load(method.base_dtype(dtype))
         family = family_of(model)
 
-        def apply_method(untrained_ids: list[int]) -> None:
-            grow_vocabulary(family, source.rows_for(untrained_ids), Tensor.detach)
+        def apply_method(untrained_ids: list[int], stored_rows: int = 0) -> None:
+            grow_vocabulary(family, max(stored_rows, source.rows_for(untrained_ids)), Tensor.detach)
             method.apply(family, Setup(untrained_tokens=source.token_names(untrained_ids)))
 
         if self.checkpoint:
@@ -144,7 +150,9 @@ class Trained:
                 parameter.data.copy_(self.checkpoint.weight(name))
         else:
             adapter = read_adapter(self.folder)
-            apply_method(adapter.token_ids)
+            matrices = [family.embedding.weight] + [family.head.weight] * (not family.classifies)
+            names = [n for n, p in model.named_parameters(remove_duplicate=False) if any(p is one for one in matrices)]
+            apply_method(adapter.token_ids, max((len(adapter.tensors.get(name, ())) for name in names), default=0))
             adapter.load_into(model)
         if description.stop_ids:
             model.generation_config = description.generation_config(model)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from launcher.data.batch import Batch
@@ -28,7 +29,7 @@ class Gate(nn.Linear):
         self.means, self.side = means, side
 
     def forward(self, x: Tensor) -> Tensor:
-        values = super().forward(x)
+        values = F.linear(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
         return self.means[self.side](values.float().sigmoid().flatten()).view_as(values).to(values.dtype)
 
 

@@ -71,7 +71,9 @@ class LoraLinear(loralib.Linear):
 
     def low_rank(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Inputs and a weight whose product is the update."""
-        return F.linear(self.lora_dropout(x), self.lora_A) * self.scaling, self.spread(self.lora_B)
+        return F.linear(self.lora_dropout(x), self.lora_A.to(x.dtype)) * self.scaling, self.spread(self.lora_B).to(
+            x.dtype
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         if self.matrices and self.is_sum_of_products:
@@ -79,7 +81,7 @@ class LoraLinear(loralib.Linear):
         update = F.linear(*self.low_rank(x))
         if self.is_dora:
             with torch.no_grad():
-                frozen_down = product(self, self.lora_A, None)
+                frozen_down = product(self, self.lora_A.to(x.dtype), None)
             return self.rescaled(product(self, x, None) + update, frozen_down)
         return product(self, x, self.bias) + (update if self.gate is None else update * self.gate(x))
 

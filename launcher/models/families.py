@@ -57,6 +57,9 @@ class Family:
     @property
     def has_anatomy(self) -> bool:
         own_code = not type(self.model).__module__.startswith("transformers.models.")
+        own_code |= (
+            self.kind == "decoder" and FAMILIES.get(self.model.config.model_type) is Encoder
+        )  # BERT as a decoder
         # With that flag, BLOOM reads weights without calling their layers.
         return (
             self.model.config.model_type in ANATOMIES
@@ -269,7 +272,8 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def family_type(config: Any) -> type[Family]:
-    return FAMILIES.get(config.model_type, EncoderDecoder if config.is_encoder_decoder else Family)
+    found = FAMILIES.get(config.model_type, EncoderDecoder if config.is_encoder_decoder else Family)
+    return Family if found is Encoder and getattr(config, "is_decoder", False) else found
 
 
 def family_of(model: PreTrainedModel) -> Family:

@@ -29,6 +29,8 @@ class Float32Arithmetic(TorchFunctionMode):
         if name in _WITH_WEIGHTS:
             return func(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
         result = func(*args, **kwargs)
+        if name == "to" and args[0].dtype == torch.float32 and result.dtype in (torch.float16, torch.bfloat16):
+            return args[0].to(result.device)  # T5 casts to its weights' precision at every norm
         return _widened(result) if name == "embedding" else result
 
 

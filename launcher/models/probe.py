@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 TOLERANCE = 2e-3  # in fp32, paths differ by about 1e-5, and by up to 1e-3 in TF32
 # Gradients of so few tokens are noisy in half precision. A kernel that is wrong is off by about 1.
 GRADIENT_TOLERANCE = {torch.float32: 0.02, torch.float16: 0.3, torch.bfloat16: 0.5}
-PROMPT_TOKENS, ANSWER_TOKENS = 10, 4
+PROMPT_TOKENS, ANSWER_TOKENS, CLASS_CUTS = 10, 4, 5
 
 
 def excerpt(sequence: TokenSequence) -> TokenSequence:
@@ -51,7 +51,9 @@ def probe_batch(sample: TokenSequence, family: Family) -> Batch:
         one.tolist() for one in (ids, changed(PROMPT_TOKENS // 2), changed(len(ids) - 2), np.r_[changed(0)[:3], ids])
     ]
     if family.classifies:
-        return pack(TokenSequence.of(variant, [index % 2]) for index, variant in enumerate(variants))
+        # Each gives only a few logits, and rounding can be judged only on many.
+        cuts = (variant[: len(variant) - cut] for cut in range(CLASS_CUTS) for variant in variants)
+        return pack(TokenSequence.of(cut, [index % 2]) for index, cut in enumerate(cuts))
     start = 0 if family.kind == "decoder" else PROMPT_TOKENS
     return pack(
         TokenSequence.of(one[: start and start + n], one[start and start + n :]) for n, one in enumerate(variants)

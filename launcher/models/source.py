@@ -16,6 +16,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNo
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import cached_file
 
 from launcher.data.chat_template import TEMPLATE_TOKENS, built_in_template
@@ -41,6 +42,8 @@ class ModelSource:
         With `labels`, the model gets a head for those classes. They may be set later, before it is built.
         """
         self.labels = labels
+        self.trained_in: torch.dtype | None = None
+        """Weights are rounded to this before they are quantised, so that they come out as they did in training."""
         self.folder = Path(spec.name) if Path(spec.name).is_dir() else None
         # With the commit pinned, every rank gets the same files, and cached ones need no request.
         self.spec = spec if self.folder else spec.model_copy(update={"revision": _hub_commit(spec)})
@@ -49,6 +52,14 @@ class ModelSource:
             _check_folder(self.folder)
         with self._explained("its config"):
             self.config = AutoConfig.from_pretrained(spec.name, **self._options)
+        masked = self.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+            self.config, "is_decoder", False
+        )
+        if masked and self.kind == "decoder":
+            raise InputError(
+                f"model.name: {spec.name} is an encoder of the type {self.config.model_type}, which sees later tokens. "
+                "Of those, zerolora trains BERT, RoBERTa and XLM-RoBERTa."
+            )
         with self._explained("its tokenizer"):
             self.tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder or spec.name, **self._options)
         if self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids) + 1:
@@ -160,7 +171,7 @@ class ModelSource:
     def _finished(self, model: PreTrainedModel) -> PreTrainedModel:
         self._keep_own_head(family_of(model))
         if self.spec.quantize:
-            quantise(family_of(model), self.spec.quantize)
+            quantise(family_of(model), self.spec.quantize, self.trained_in)
         return model
 
     def _keep_own_head(self, family: Family) -> None:

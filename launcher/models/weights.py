@@ -50,7 +50,7 @@ def frozen_linears(family: Family) -> list[nn.Module]:
     return [layer for layer in layers if not layer.weight.requires_grad and not getattr(layer, "matrices", None)]
 
 
-def quantise(family: Family, bits: int) -> None:
+def quantise(family: Family, bits: int, rounded: torch.dtype | None = None) -> None:
     """One layer at a time, onto the device that the model will run on."""
     if not find_spec("bitsandbytes"):
         raise InputError("model.quantize needs bitsandbytes. Install it, or zerolora with the extra [quantize].")
@@ -58,7 +58,9 @@ def quantise(family: Family, bits: int) -> None:
     inside = set(family.layers.modules())
     for layer in (layer for layer in family.linears().values() if layer in inside):
         weight = dense_weight(layer)
-        hold_as(layer, quantised_pair([] if weight.is_meta else [QuantisedMatrix.part(weight.to(device), bits)]))
+        hold_as(
+            layer, quantised_pair([] if weight.is_meta else [QuantisedMatrix.part(weight.to(device, rounded), bits)])
+        )
 
 
 def grow_vocabulary(family: Family, size: int, read: ReadWhole) -> list[int]:

@@ -27,6 +27,7 @@ class RunRecord:
     model_digest: str
     data_digest: str
     steps: int
+    start_digest: str | None = None
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
@@ -54,6 +55,8 @@ class RunRecord:
             changes.append(f"model.name: the files of {spec.model.name} have changed")
         if not changes and earlier.data_digest != self.data_digest:
             changes.append("data.train: its content, or the way that it is tokenised, has changed")
+        if not changes and earlier.start_digest != self.start_digest:
+            changes.append("method.init_from: its weights, which the objective compares with, have changed")
         # Once a run has finished, its length is open: any will do that takes back no step.
         saved = [checkpoint_step(path) for path in folder.checkpoint_folders()]
         least = max([report["steps"], *saved]) if (report := folder.finished_report()) else earlier.steps

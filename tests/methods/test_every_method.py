@@ -93,7 +93,8 @@ def test_train_resume_export_and_load(jobs, model_folder, zerolora, method, name
 @pytest.mark.parametrize(
     ("name", "method"),
     [("llama", "ia3"), ("gpt2", "ia3"), ("qwen2", "bitfit"), ("t5", "lora"), ("flan_t5", "embedding"),
-     ("bart", "layer"), ("bert", "lora"), ("llama", {"dora": True}), ("gpt2", {"dora": True, "rslora": True})],
+     ("bart", "layer"), ("bert", "lora"), ("bart", {"targets": "lm_head"}),
+     ("llama", {"dora": True}), ("gpt2", {"dora": True, "rslora": True})],
 )  # fmt: skip
 def test_a_merged_export_is_a_stock_model(jobs, zerolora, model_folder, tmp_path, name, method):
     run = jobs.run(jobs.spec(name, method=method, optimizer={"lr": 1e-2}))
@@ -104,6 +105,29 @@ def test_a_merged_export_is_a_stock_model(jobs, zerolora, model_folder, tmp_path
     assert stock.mean_loss(merged, examples).item() == pytest.approx(
         stock.mean_loss(load(run).model, examples).item(), abs=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("t5", "embedding"),
+        ("bert", "embedding"),
+        ("gpt2", "lm_head"),
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    ],
+)
+def test_a_grown_embedding_that_is_trained_whole_loads(jobs, name, method):
+    run = jobs.run(jobs.spec(name, method=method, model={"new_tokens": ["<new>"]}))
+    assert len(load(run).model.get_input_embeddings().weight) == tiny.VOCABULARY + 1
+
+
+@pytest.mark.parametrize("method", ["lora", "ia3", "unipelt", "prompt"])
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_loading_in_half_precision_rounds_no_trained_value(jobs, method, precision):
+    tuned = load(run := jobs.run(jobs.spec("t5", method=method)), precision=precision)
+    assert {parameter.dtype for parameter in tuned.model.parameters() if parameter.requires_grad} == {torch.float32}
+    assert tuned.log_prob("a cat", "sat") == pytest.approx(load(run).log_prob("a cat", "sat"), rel=0.05)
+    assert isinstance(tuned.generate("a cat", 3), str)
 
 
 @pytest.mark.parametrize("method", ["lm_head", "full"])
@@ -134,6 +158,11 @@ def test_half_precision_follows_single(jobs, method):
         assert ours["train/loss"] == pytest.approx(theirs["train/loss"], abs=0.02)
         assert ours["train/grad_norm"] == pytest.approx(theirs["train/grad_norm"], rel=0.1)
     assert stock.report(half)["path"] == ("packed" if method in ("layer", "unipelt") else "fused")
+
+
+@pytest.mark.parametrize("name", ["t5", "flan_t5", "roberta", "bert"])
+def test_encoders_stay_packed_in_half_precision(jobs, name):
+    assert stock.report(jobs.run(jobs.spec(name, train={"precision": "bf16"})))["path"] == "packed"
 
 
 @pytest.mark.parametrize("method", ["lora", "prompt", "prefix", "adapter", "compacter", "lora_adapter", "unipelt"])

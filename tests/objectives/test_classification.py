@@ -101,6 +101,20 @@ def test_pairs_have_the_tokenizers_own_form_and_long_texts_keep_their_ends(jobs,
     )
     with pytest.raises(InputError, match="premise and hypothesis"):
         tuned.classify("a cat")
+    with pytest.raises(InputError, match="premise and hypothesis"):
+        tuned.classify({"text": "a cat"})
+    single = zerolora("eval", spec["output_dir"], f"--set=data.eval={jobs.data([{'text': 'a', 'label': 0}])}")
+    assert "reads premise and hypothesis" in single.stderr
+
+
+def test_a_trained_head_keeps_the_order_of_its_classes(jobs, zerolora):
+    first, rows = trained(jobs, "roberta")
+    objective = {"type": "classification", "labels": ["yes", "no", "maybe"]}
+    data = {"eval": {"path": jobs.data(rows), "name": "x"}}
+    second = jobs.run(jobs.spec("roberta", method={"init_from": str(first)}, objective=objective, data=data))
+    assert stock.report(second)["eval_before"]["x"] == pytest.approx(stock.report(first)["eval"]["x"], abs=1e-5)
+    for change in ('labels={"yes": "yes", "no": "no", "maybe": "maybe"}', "scorer=likelihood"):
+        assert "cannot change" in zerolora("eval", first, f"--set=objective.{change}").stderr
 
 
 def test_labels_are_the_same_however_they_are_written(jobs):
@@ -131,6 +145,8 @@ def test_labels_are_the_same_however_they_are_written(jobs):
             ["x", "y"],
         ),
         (["neg", "pos"], {"verbalizers": ["great", "terrible"]}, "Say which is which", None),
+        (["1", "2", "3"], {"labels": [*"abcd"]}, "Say which is which", None),
+        (["0", "1"], {"labels": {1: "b", 0: "a"}, "verbalizers": ["y", "x"]}, "either order", None),
         (["a"], {}, "only the label", None),
     ],
 )

@@ -10,7 +10,7 @@ import torch
 import transformers
 import trl
 
-from launcher import load
+from launcher import InputError, load
 from launcher.data.cache import cached_source
 from launcher.data.limits import Limits
 from launcher.files import cache_folder
@@ -70,6 +70,22 @@ def test_scores_are_against_the_starting_model_also_in_eval(jobs, zerolora, mode
     shutil.rmtree(cache_folder("start"))
     for scores in (stock.report(run)["eval"], json.loads(zerolora("eval", run, "--json").stdout)):
         assert scores["x"] == pytest.approx({key: value.item() for key, value in expected.items()}, abs=1e-4)
+
+
+def test_the_reference_travels_with_an_export_and_cannot_change(jobs, zerolora, tmp_path):
+    data = {"eval": {"path": jobs.data(PAIRS[:3]), "name": "x"}}
+    run = jobs.run(jobs.spec(rows=PAIRS, method="prompt", data=data, train={"seed": 3}))
+    shutil.rmtree(cache_folder("start"))
+    alone = zerolora("eval", (run / "adapter").rename(tmp_path / "a"), "--set", f"data.eval={json.dumps(data['eval'])}")
+    assert json.loads(alone.stdout)["x"] == pytest.approx(stock.report(run)["eval"]["x"], abs=1e-4)
+
+    first = jobs.spec(train={"max_steps": 1})
+    second = jobs.spec(rows=PAIRS, method={"init_from": str(jobs.run(first))}, data=data)
+    run = jobs.run(second)
+    jobs.run(jobs.changed(first, train={"max_steps": 2}))
+    assert "init_from has changed" in zerolora("eval", run).stderr
+    with pytest.raises(InputError, match="init_from: its weights"):
+        jobs.run(jobs.changed(second, train={"max_steps": 5}))
 
 
 def pair_of(tmp_path, row, max_length=None):

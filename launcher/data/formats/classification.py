@@ -108,6 +108,13 @@ class Classification(Format):
             raise RowError(TYPED, f"this model reads several texts. Give it a row with {' and '.join(self._trained)}.")
         return Row({self._trained[0]: prompt}, TYPED) if isinstance(prompt, str) else prompt
 
+    def checked(self, prompt: str | Row) -> Row:
+        """A row with as many texts as the model was trained on."""
+        row = self.row_of(prompt)
+        if not self._templated and len(self._names(row)) != len(self._trained):
+            raise RowError(row.origin, f"this model reads {' and '.join(self._trained)}. Give it those columns.")
+        return row
+
     def labelled(self, prompt: Row, index: int) -> TokenSequence:
         if self.has_answers:
             return self.prompter.sequence(self.text(prompt, self._spec.words[index]))

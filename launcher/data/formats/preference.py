@@ -51,8 +51,8 @@ class Preference(Format):
             case "completion":
                 return Text(row.text("prompt"), row.text(column))
             case "alpaca":
-                name = "question" if row.has(["question"]) else "instruction"
-                asked = Row(row.cells | {"instruction": row.text(name)}, row.origin)
+                name = next((name for name in ("instruction", "question", "input") if row.has([name])), "instruction")
+                asked = Row(row.cells | {name: None, "instruction": row.text(name)}, row.origin)
                 return Alpaca(self.prompter, self.source).text(asked, row.text(column))
         return conversation_turns(self.prompter, row, self._conversation(row, column))[0]
 
