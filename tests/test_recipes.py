@@ -12,6 +12,7 @@ STAND_INS = {
     "gsm8k.json": "llama_tied",
     "natural-instructions.json": "llama_tied",
     "tool-calls.json": "llama_tied",
+    "ag-news-bart-ia3.json": "bart",
     "boolq-flan-t5-adapter.json": "flan_t5",
     "dpo.json": "llama_tied",
     "natural-instructions-t5-prompt.json": "t5",
@@ -34,6 +35,7 @@ def write_data(folder, recipe):
     extra = (
         {"label": 0, "sentence": "a", "question": "a", "passage": "b"} if "sst2" in recipe or "boolq" in recipe else {}
     )
+    extra |= {"label": 0, "text": "a"} if "news" in recipe else {}
     extra |= {"chosen": "a", "rejected": "b"} if "dpo" in recipe else {}
     (folder / "sst2").mkdir()
     for name in ("train", "dev"):

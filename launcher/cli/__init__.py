@@ -34,12 +34,17 @@ for command in (
 app.command("eval")(results.evaluate)
 
 
+@app.callback()
+def _before_any(context: typer.Context) -> None:
+    # torch and transformers make a million objects and no garbage, and to walk them again and again costs a second.
+    atexit.register(gc.freeze)
+    if context.invoked_subcommand not in ("train", "demo"):  # whose garbage may hold large tensors
+        gc.set_threshold(100_000)
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack what the data holds
         sys.stdout.reconfigure(errors="backslashreplace")
-    # torch and transformers make a million objects and no garbage. To walk them again and again costs a second.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     try:
         app()
     except JobError as error:

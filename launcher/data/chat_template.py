@@ -98,7 +98,7 @@ class ChatTemplate:
 
     def turns(self, conversation: Conversation) -> list[Text]:
         """One for each supervised turn."""
-        if outline := self._checked(conversation):
+        if (outline := self._checked(conversation)) and max(map(len, conversation.messages)) == 2:  # so no names
             messages = conversation.messages[: conversation.supervised[-1] + 1]
             whole, turns = outline.filled(messages)
             bare = all(message["content"] == message["content"].strip() for message in messages)

@@ -169,7 +169,8 @@ def _by_stock(runner: Runner, forward: Forward, prompts: list[Ids], limit: Limit
     answers: list[Ids] = []
 
     def computation(network: Any) -> Tensor:
-        answers.extend(stock_answers(network.model, prompts, limit, {}))
+        with network.as_stock():
+            answers.extend(stock_answers(network.model, prompts, limit, {}))
         return torch.zeros(())
 
     forward(computation)

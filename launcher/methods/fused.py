@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, chain, pairwise
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -14,17 +13,18 @@ from torch.utils.checkpoint import checkpoint
 
 from launcher.data.batch import Batch
 from launcher.data.pieces import Piece, split
+from launcher.methods.fused_projections import WithExtras, has_extras, joined_weights
 from launcher.methods.lora_layer import LoraLinear
 from launcher.models.blocks import BlockParts, block_parts, has_fused_blocks, linears_of, rotation_for
 from launcher.models.families import Family
 from launcher.models.paths import PackedPath
 from launcher.models.root import root_of
 from launcher.ops.block import bucket, halves
-from launcher.ops.elementwise import Rotation, weighed
+from launcher.ops.elementwise import Rotation
 from launcher.ops.gradients import GradientSums, with_gradients
-from launcher.ops.matrices import PlainMatrix, matrix_pair, quantised_pair
+from launcher.ops.matrices import PlainMatrix
 from launcher.ops.projection import Frozen, Projection
-from launcher.plan.kernels import Kernels, MatrixForm
+from launcher.plan.kernels import Kernels
 
 MOST_TRUNKS = 3  # examples that each extend the one before would otherwise go one at a time
 
@@ -38,39 +38,6 @@ def can_fuse(family: Family) -> bool:
     return all(id(p) in known for p in family.layers.parameters() if p.requires_grad)
 
 
-def _has_extras(group: list[Any]) -> bool:
-    def trains_bias(linear: Any) -> bool:
-        return linear.bias is not None and linear.bias.requires_grad
-
-    return any(
-        hasattr(one, "before") or hasattr(one, "after") or getattr(one, "is_dora", False) or trains_bias(one)
-        for one in group
-    )
-
-
-@dataclass(frozen=True)
-class _WithExtras(Projection):
-    """Also applies DoRA, trained biases, and the modules that methods have attached. `frozen` has no bias."""
-
-    linears: Sequence[Any] = ()
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None, *, gain: Tensor | None = None) -> Tensor:
-        if hasattr(self.linears[0], "before"):
-            x, gain = self.linears[0].before(weighed(x, gain)), None
-        sizes = [linear.out_features for linear in self.linears]
-        outputs: list[Tensor] = []
-        for linear, part in zip(self.linears, super().__call__(x, gain=gain).split(sizes, -1), strict=True):
-            if getattr(linear, "is_dora", False):
-                start = sum(sizes[: len(outputs)])
-                frozen_down = self.frozen.weight[0].times(linear.lora_A.detach().to(x.dtype))
-                part = linear.rescaled(part, frozen_down[:, start : start + linear.out_features])
-            elif linear.bias is not None:
-                part = part + linear.bias.to(part.dtype)
-            outputs.append(linear.after(part) if hasattr(linear, "after") else part)
-        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
-        return output if residual is None else residual + output
-
-
 def _adapters(group: list[Any]) -> list[LoraLinear]:
     return [linear for linear in group if isinstance(linear, LoraLinear)]
 
@@ -80,25 +47,6 @@ def _cut(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _joined(group: list[Any], form: MatrixForm) -> tuple[Frozen, Frozen]:
-    """For scoring and for training. Scores are those of the model as it is exported, whose base is not in FP8."""
-    ends = [*pairwise([0, *accumulate(linear.out_features for linear in group)])]
-    adapted = tuple(
-        (*span, len(one.lora_A)) for one, span in zip(group, ends, strict=True) if isinstance(one, LoraLinear)
-    )
-    bias = None if group[0].bias is None or _has_extras(group) else torch.cat([linear.bias.data for linear in group])
-    if getattr(group[0], "matrices", None):
-        quantised = Frozen(
-            quantised_pair([part for linear in group for part in linear.matrices[0].parts]), bias, adapted
-        )
-        return quantised, quantised
-    weight = torch.cat([linear.weight.data for linear in group])
-    for linear, (start, stop) in zip(group, ends, strict=True) if form != "blocked" else ():
-        linear.weight.data = weight[start:stop]  # views of the one matrix, so that it takes no more memory
-    training = Frozen(matrix_pair(weight, form), bias, adapted)
-    return replace(training, weight=matrix_pair(weight)) if form == "fp8" else training, training
-
-
 class FusedPath(PackedPath):
     name: ClassVar[str] = "fused"
 
@@ -106,11 +54,11 @@ class FusedPath(PackedPath):
         super().__init__(family, kernels)
         groups = [linears_of(layer) for layer in family.layers]
         self._blocks = [block_parts(family, layer) for layer in family.layers]
-        self._frozen = [[_joined(group, kernels.matrices) for group in layer] for layer in groups]
+        self._frozen = [[joined_weights(group, kernels.matrices) for group in layer] for layer in groups]
         self._adapters = [[_adapters(group) for group in layer] for layer in groups]
         self._dtype = groups[0][0][0].weight.dtype
         self._kept: list[list[Projection]] | None = None
-        self._extras = [[group if _has_extras(group) else None for group in layer] for layer in groups]
+        self._extras = [[group if has_extras(group) else None for group in layer] for layer in groups]
         inside = {id(p) for group in chain(*self._adapters) for linear in group for p in (linear.lora_A, linear.lora_B)}
         self._others = [p for p in family.model.parameters() if p.requires_grad and id(p) not in inside]
         if kernels.compiling == "graphs":  # or each replay would first copy the weights into the graph's own memory
@@ -204,7 +152,7 @@ class FusedPath(PackedPath):
 
         def projection(forms: tuple[Frozen, Frozen], group: list[LoraLinear], extras: list[Any] | None) -> Projection:
             frozen = forms[torch.is_grad_enabled()]
-            make: Any = partial(_WithExtras, linears=extras) if extras else Projection
+            make: Any = partial(WithExtras, linears=extras) if extras else Projection
             if not group:
                 return make(frozen)
             dropout = group[0].lora_dropout

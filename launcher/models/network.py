@@ -87,6 +87,16 @@ class Network(nn.Module):
         if attention != self.model.config._attn_implementation:
             self.model.set_attn_implementation(attention)
 
+    @contextmanager
+    def as_stock(self) -> Iterator[None]:
+        """With the model's own attention, for code of transformers that calls the model."""
+        path = self.path
+        self.take(SinglePath(self.family))
+        try:
+            yield
+        finally:
+            self.take(path)
+
     def recompute(self, layers: int) -> None:
         """Drop the activations of the first layers, and compute them again in the backward pass."""
         # The switch in transformers works only in training mode, which would turn dropout on as well.

@@ -1,6 +1,5 @@
 """Where a model comes from: its config, tokenizer and weights."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -11,9 +10,8 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError, StrictDataclassError
-from safetensors import SafetensorError, safe_open
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -24,11 +22,11 @@ from launcher.data.example import ModelKind
 from launcher.errors import InputError, listing
 from launcher.files import file_digest, json_digest, read_json
 from launcher.models.families import Family, family_of, family_type, first_position
+from launcher.models.model_files import check_folder, hub_commit, hub_problem, stored_tensor, weight_files
 from launcher.models.weights import quantise
 from launcher.spec.job import ModelSpec
 from launcher.spec.settings import read_typed
 
-log = logging.getLogger(__name__)
 DESCRIBING_FILES = ("config.json", "tokenizer*", "vocab.*", "merges.txt")
 transformers.logging.disable_progress_bar()
 
@@ -46,10 +44,10 @@ class ModelSource:
         """Weights are rounded to this before they are quantised, so that they come out as they did in training."""
         self.folder = Path(spec.name) if Path(spec.name).is_dir() else None
         # With the commit pinned, every rank gets the same files, and cached ones need no request.
-        self.spec = spec if self.folder else spec.model_copy(update={"revision": _hub_commit(spec)})
+        self.spec = spec if self.folder else spec.model_copy(update={"revision": hub_commit(spec)})
         self._options = {"revision": self.spec.revision, "trust_remote_code": spec.trust_remote_code}
         if self.folder:
-            _check_folder(self.folder)
+            check_folder(self.folder)
         with self._explained("its config"):
             self.config = AutoConfig.from_pretrained(spec.name, **self._options)
         masked = self.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
@@ -90,7 +88,7 @@ class ModelSource:
         if not self.folder:
             return str(self.spec.revision)
         others = sorted(path for pattern in DESCRIBING_FILES for path in self.folder.glob(pattern) if path.is_file())
-        return json_digest({path.name: file_digest(path) for path in [*others, *_weights(self.folder)]})
+        return json_digest({path.name: file_digest(path) for path in [*others, *weight_files(self.folder)]})
 
     def token_names(self, ids: Iterable[int]) -> dict[int, str]:
         return {id_: self.tokenizer.convert_ids_to_tokens(id_) or str(id_) for id_ in ids}
@@ -98,7 +96,7 @@ class ModelSource:
     def download(self) -> list[Path]:
         """Fetch what `load` will need into the cache, and return the files of the weights."""
         if self.folder:
-            return _weights(self.folder)
+            return weight_files(self.folder)
 
         def fetched(name: str) -> str | None:
             return cached_file(
@@ -182,8 +180,8 @@ class ModelSource:
             return
         own: Any = weight
         if self.folder or not weight.is_meta:
-            own = self._stored(f"{family.name_of(head)}.weight")
-            tied = None if own is None else self._stored(f"{family.name_of(family.embedding)}.weight")
+            own = stored_tensor(self.download(), f"{family.name_of(head)}.weight")
+            tied = None if own is None else stored_tensor(self.download(), f"{family.name_of(family.embedding)}.weight")
             if own is None or tied is None or torch.equal(own, tied):
                 return
         elif getattr(family.config, "scale_decoder_outputs", True):  # a plan downloads no weights
@@ -191,17 +189,6 @@ class ModelSource:
         head.weight = torch.nn.Parameter(
             torch.empty_like(weight) if weight.is_meta else own.to(weight.dtype, copy=True)
         )
-
-    def _stored(self, name: str) -> torch.Tensor | None:
-        for path in self.download():
-            if path.suffix == ".bin":
-                found = torch.load(path, map_location="cpu", mmap=True, weights_only=True).get(name)
-            else:
-                with safe_open(path, "pt") as file:
-                    found = file.get_tensor(name) if name in list(file.keys()) else None
-            if found is not None:
-                return found
-        return None
 
     def _adapt_tokenizer(self) -> None:
         spec, tokenizer = self.spec, self.tokenizer
@@ -225,7 +212,7 @@ class ModelSource:
             if "trust_remote_code" in str(error):
                 cause = "it needs the Python code that comes with it. Read that, then set model.trust_remote_code"
             else:
-                cause = _hub_problem(error) or str(error).strip().splitlines()[0].rstrip(".")
+                cause = hub_problem(error) or str(error).strip().splitlines()[0].rstrip(".")
             raise InputError(f"model.name: {self.spec.name}: cannot load {what}: {cause}.") from None
 
 
@@ -245,41 +232,3 @@ def _quietly(quiet: bool) -> Iterator[None]:
         yield
     finally:
         transformers.logging.set_verbosity(level)
-
-
-def _weights(folder: Path) -> list[Path]:
-    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-
-
-def _check_folder(folder: Path) -> None:
-    if (folder / "adapter_config.json").exists():
-        raise InputError(f"model.name: {folder} holds an adapter. Name its base, and the adapter in method.init_from.")
-    if not (folder / "config.json").exists() or not _weights(folder):
-        raise InputError(f"model.name: {folder} is not a model folder: it needs config.json and model.safetensors.")
-
-
-def _hub_problem(error: BaseException | None) -> str | None:
-    while error:
-        if isinstance(error, GatedRepoError):
-            return "the model is gated. Accept its terms on huggingface.co, then run `hf auth login` or set HF_TOKEN"
-        if isinstance(error, RevisionNotFoundError):
-            return "model.revision is not one of its branches, tags or commits"
-        error = error.__cause__
-    return None
-
-
-def _hub_commit(spec: ModelSpec) -> str:
-    try:
-        config: Any = hf_hub_download(spec.name, "config.json", revision=spec.revision)
-    except HFValidationError:
-        raise InputError(
-            f"model.name: {spec.name} is neither a folder nor a name on the hub. Check the path."
-        ) from None
-    except OSError as error:
-        log.debug("The hub said: %s", error)
-        cause = _hub_problem(error) or (
-            "there is no such folder, and the hub does not give out a model of that name. Check the spelling and the "
-            "connection; a private or gated model also needs `hf auth login` or HF_TOKEN"
-        )
-        raise InputError(f"model.name: {spec.name}: {cause}.") from None
-    return Path(config).parent.name

@@ -135,6 +135,6 @@ def local_rank_count(nproc: int | str) -> int:
     if 0 < gpus < nproc:
         raise InputError(
             f"{nproc} ranks are asked for, but {gpus} GPUs are visible. Lower "
-            " launch.nproc or the slots, or check CUDA_VISIBLE_DEVICES."
+            "launch.nproc or the slots, or check CUDA_VISIBLE_DEVICES."
         )
     return nproc

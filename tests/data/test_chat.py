@@ -186,6 +186,12 @@ def test_a_conversation_that_is_too_long_is_dropped_whole(shown):
     assert len(shown(rows, templates.QWEN3, max_length=90, overflow="drop")) == 1
 
 
+def test_a_speakers_name_reaches_a_template_that_prints_it(shown):
+    row = chat("a", "b")
+    row["messages"][0]["name"] = "cat"
+    assert "usercat" in shown([row], tiny.CHATML.replace("{{ m.role }}", "{{ m.role }}{{ m.name }}"))[0]
+
+
 def test_a_template_that_looks_into_the_text_is_rendered_for_every_turn(shown):
     template = tiny.CHATML.replace("assistant\n", "assistant\n{{ '!' if 'cat' in messages[-1].content }}")
     assert ["assistant\n![b" in text for text in shown([chat("dog", "b"), chat("cat", "b")], template)] == [False, True]

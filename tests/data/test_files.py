@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from launcher import InputError
 from launcher.data import workers
 from launcher.data.containers import base, json_rows
+from launcher.data.readers import Reader
 from launcher.spec.data import DataSpec
 from tests.support import tiny
 from tests.support.sources import prompter_for, read, texts
@@ -150,8 +151,6 @@ def test_parquet_a_saved_data_set_a_glob_and_a_folder(tmp_path):
 
 @pytest.mark.parametrize("kind", ["saved", "files", "hub"])
 def test_each_part_of_the_data_takes_its_own_split(tmp_path, kind):
-    from launcher.data.readers import Reader
-
     splits = {name: [{"prompt": "a", "completion": name}] for name in ("train", "validation", "test")}
     if kind == "saved":
         datasets.DatasetDict({n: datasets.Dataset.from_list(rows) for n, rows in splits.items()}).save_to_disk(tmp_path)
@@ -174,8 +173,6 @@ def test_files_of_other_splits_are_never_mixed_in(tmp_path):
 
 
 def test_a_hub_data_set_has_configurations(tmp_path):
-    from launcher.data.readers import Reader
-
     configs = "".join(f"- config_name: {name}\n  data_files: {name}.jsonl\n" for name in "ab")
     saved(tmp_path, "README.md", f"---\nconfigs:\n{configs}---\n")
     for name in "ab":

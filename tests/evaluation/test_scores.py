@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -17,6 +18,8 @@ from launcher.ops import key_values
 from launcher.spec import load_spec
 from launcher.spec.evaluate import EvaluateSpec
 from tests.support import oracle, templates, tiny
+from tests.support.faults import after_step
+from tests.support.stock import report
 
 METRICS = ["exact_match", "rouge1", "rougeL", "bleu"]
 SENTENCES = st.lists(st.sampled_from(["The", "cats", "cat", "running,", "runs", "a", "42."]), max_size=7).map(" ".join)
@@ -37,10 +40,6 @@ def by_reference_packages(pairs):
 
 def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def report(run):
-    return json.loads((run / "run_report.json").read_text())
 
 
 def stock_answers(model, tokenizer, prompts, most):
@@ -152,7 +151,7 @@ def test_eval_alone_is_the_same_on_two_ranks_and_on_an_export(jobs, zerolora, tm
         zerolora("eval", (run / "adapter").rename(tmp_path / "a"), f"--set=data.eval={test}").stdout
     ).values()
     assert alone["loss"] == pytest.approx(tested["loss"], abs=0.05)
-    tiny.write_rows(type(run)(spec["data"]["train"]), tiny.make_rows(12))
+    tiny.write_rows(Path(spec["data"]["train"]), tiny.make_rows(12))
     assert "other rows would be held out" in zerolora("eval", run).stderr
 
 
@@ -207,10 +206,8 @@ def test_patience_ends_the_run_and_the_best_step_is_the_result(jobs, model_folde
     (run / "run_report.json").unlink()
     assert report(jobs.run(spec))["steps"] == before["steps"]
 
-    from tests.support.faults import after_step
-
     other = jobs.elsewhere(spec)
-    with after_step(best + 3, lambda: (type(run)(other["output_dir"]) / "STOP").touch()), pytest.raises(Stopped):
+    with after_step(best + 3, lambda: (Path(other["output_dir"]) / "STOP").touch()), pytest.raises(Stopped):
         jobs.run(other)
     assert report(jobs.run(other))["steps"] == before["steps"]
     oracle.assert_same_result(run, other["output_dir"])

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from launcher import InputError, load
+from launcher import InputError, job, load
 from launcher.methods import METHODS
 from launcher.models.linear import dense_weight
 from tests.support import oracle, stock, tiny
@@ -48,7 +48,7 @@ def expected_count(method, name):
 
 @pytest.mark.parametrize("name", ["llama", "t5", "roberta"])
 @pytest.mark.parametrize("method", METHODS)
-def test_train_resume_export_and_load(jobs, model_folder, zerolora, method, name):
+def test_train_resume_export_and_load(jobs, model_folder, zerolora, monkeypatch, method, name):
     """Half on one rank and half on two is the run that one rank makes alone."""
     held_out = (tiny.labelled_rows if name == "roberta" else tiny.make_rows)(5, seed=1)
     spec = jobs.spec(
@@ -59,10 +59,18 @@ def test_train_resume_export_and_load(jobs, model_folder, zerolora, method, name
         train={"max_steps": 4, "micro_batch_tokens": 50},
         evaluate={} if name == "roberta" else {"metrics": "exact_match", "max_new_tokens": 3},
     )
-    run, turn = jobs.run(spec), list(METHODS).index(method)
+    frozen, write_result = {}, job.write_result
+
+    def watched(folder, result):
+        frozen.update((key, p.clone()) for key, p in result.model.named_parameters() if not p.requires_grad)
+        return write_result(folder, result)
+
+    monkeypatch.setattr(job, "write_result", watched)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)  # so that they keep their stock form
+    run = jobs.run(spec)
     halves = jobs.elsewhere(spec, train={"max_steps": 2})
     jobs.run(jobs.changed(halves, stage=3), ranks=2)
-    resumed = jobs.run(jobs.changed(halves, stage=1 + turn % 2, train={"max_steps": 4}), ranks=2)
+    resumed = jobs.run(jobs.changed(halves, stage=1 if name == "t5" else 2, train={"max_steps": 4}), ranks=2)
     oracle.assert_curve(resumed, [(line["train/loss"], line["train/grad_norm"]) for line in oracle.metrics(run)], 2e-4)
     oracle.assert_same_result(resumed, run, 2e-4)
 
@@ -85,7 +93,6 @@ def test_train_resume_export_and_load(jobs, model_folder, zerolora, method, name
     )
     assert stored == report["trainable_parameters"]
     base = stock.model_of(model_folder(name), stock.LABELS if name == "roberta" else None).state_dict()
-    frozen = {key: p for key, p in tuned.model.named_parameters() if not p.requires_grad}
     assert frozen
     assert all(torch.equal(parameter, base[key]) for key, parameter in frozen.items())
 

@@ -33,15 +33,14 @@ def model_of(folder, labels=None):
 
 def encoded(folder, rows):
     """(prompt ids, answer ids), where a class's number is the answer."""
-    tokenizer, apart = transformers.AutoTokenizer.from_pretrained(folder), model_of_config(folder).is_encoder_decoder
+    tokenizer, apart = (
+        transformers.AutoTokenizer.from_pretrained(folder),
+        transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder,
+    )
     if "label" in rows[0]:
         return [(tokenizer(row["text"]).input_ids, [LABELS.index(row["label"])]) for row in rows]
     answers = [tokenizer(row["completion"], add_special_tokens=apart).input_ids + [1] * (not apart) for row in rows]
     return [(tokenizer(row["prompt"]).input_ids, answer) for row, answer in zip(rows, answers, strict=True)]
-
-
-def model_of_config(folder):
-    return transformers.AutoConfig.from_pretrained(folder)
 
 
 def logits_of(model, prompt, answer):
