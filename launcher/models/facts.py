@@ -40,6 +40,7 @@ def model_facts(family: Family, longest: int, *, fusable: bool) -> ModelFacts:
         fusable=fusable,
         skips_modules=family.skips_modules,
         shares_prefixes=family.kind == "decoder",
+        has_two_sides=family.kind == "encoder_decoder",
         has_anatomy=family.has_anatomy,
         has_extras=any(hasattr(one, name) for one in linears for name in ("before", "after", "lora_magnitude_vector")),
         quantised_parameters=sum(

@@ -27,6 +27,7 @@ class ModelFacts:
     skips_modules: bool = False
     """Which modules run depends on the tokens, as with experts that are separate modules."""
     shares_prefixes: bool = True
+    has_two_sides: bool = False
     has_anatomy: bool = False
     """Its linear layers are known to be used only through their calls."""
     has_extras: bool = False

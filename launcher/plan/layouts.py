@@ -102,12 +102,14 @@ def _shardings(spec: JobSpec, model: ModelFacts, hardware: Hardware) -> list[tup
     return allowed
 
 
-def _pass_sizes(spec: JobSpec, data: DataFacts, hardware: Hardware) -> list[int]:
+def _pass_sizes(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardware) -> list[int]:
     """Token budgets to try, fastest first."""
     if spec.train.micro_batch_tokens != "auto":
         return [spec.train.micro_batch_tokens]
-    # Each pass computes a common prefix again, so long ones call for fewer passes.
-    sizes = [FAST_PASS_TOKENS[hardware.device] * (4 if data.shared > 0.3 else 1)]
+    # Each pass computes a common prefix again, so long ones call for fewer passes. So does an encoder-decoder,
+    # one of whose sides mostly gets few of a pass's tokens.
+    fewer = data.shared > 0.3 or (model.has_two_sides and model.packing == "packed")
+    sizes = [FAST_PASS_TOKENS[hardware.device] * (4 if fewer else 1)]
     while sizes[-1] > SMALLEST_PASS_TOKENS[hardware.device]:
         sizes.append(sizes[-1] // 2)
     return sizes
@@ -115,7 +117,7 @@ def _pass_sizes(spec: JobSpec, data: DataFacts, hardware: Hardware) -> list[int]
 
 def _layouts(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardware) -> Iterator[Layout]:
     """Every layout that the spec allows, fastest first. Offloading costs more time than recomputing does."""
-    shardings, sizes = _shardings(spec, model, hardware), _pass_sizes(spec, data, hardware)
+    shardings, sizes = _shardings(spec, model, hardware), _pass_sizes(spec, model, data, hardware)
     match spec.train.recompute_layers:
         case "auto":
             counts = list(range(model.layers + 1))

@@ -238,7 +238,7 @@ class BitFitSpec(MethodBase):
 
 
 class LayerSpec(MethodBase):
-    default_lr: ClassVar[float] = 3e-4
+    default_lr: ClassVar[float] = 1e-3
 
     type: Literal["layer"] = "layer"
     """Train self-attention and its norm in some layers."""
