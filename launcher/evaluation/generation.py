@@ -17,7 +17,7 @@ from launcher.evaluation.runner import Runner
 from launcher.models.network import Forward
 from launcher.models.root import root_of
 from launcher.models.source import context_of
-from launcher.models.stock import padded
+from launcher.models.stock import padded, real
 from launcher.ops.key_values import Extending, Filling, KeyValues
 from launcher.ops.loss import likeliest
 
@@ -31,8 +31,11 @@ _GREEDY: dict[str, Any] = {
     "repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
     "min_length": 0,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "early_stopping": False,
+    "length_penalty": 1.0,
 }
-_GREEDY |= {"forced_bos_token_id": None, "forced_eos_token_id": None, "early_stopping": False, "length_penalty": 1.0}
 
 
 @dataclass(frozen=True)
@@ -185,13 +188,12 @@ def stock_answers(model: Any, prompts: list[Ids], limit: Limit, options: dict[st
     pads = limit.apart or (model._can_set_attn_implementation() and not root_of(model))
     if len(prompts) > 1 and (len(rooms) > 1 or not pads):
         return [stock_answers(model, [prompt], limit, options)[0] for prompt in prompts]
-    # Padded with its own first token, so that a penalty on repetition sees nothing new.
-    ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
     if limit.apart:  # an encoder may count positions from the row's start
-        ids, mask = (
-            padded([*map(np.array, rows)], ids.device) for rows in (prompts, [[1] * len(one) for one in prompts])
-        )
+        arrays = [np.array(prompt) for prompt in prompts]
+        ids, mask = padded(arrays, model.device), real(arrays, model.device)
+    else:  # padded with its own first token, so that a penalty on repetition sees nothing new
+        ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
     stops = list(limit.stop_ids)
     settings = {"eos_token_id": stops, "pad_token_id": stops[0]} | (
         {"do_sample": False} | options if options else _GREEDY

@@ -67,7 +67,7 @@ def scores_of(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def likeliest(logits: Tensor) -> Tensor:
-    """NumPy's argmax is vectorised, and ten times as fast on a CPU."""
+    """On a CPU, NumPy's argmax is the vectorised one."""
     return torch.from_numpy(logits.detach().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
 
 
