@@ -6,11 +6,12 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 import transformers
@@ -18,18 +19,19 @@ import transformers
 from benchmarks import hardware
 from benchmarks.models import model_folder, starting_adapter
 from benchmarks.sides import DEFAULT_SETTINGS, SideFailed, Task, Timing, candidate_settings, run_peer, run_zerolora
-from benchmarks.workloads import WORKLOADS, random_rows, real_rows
+from benchmarks.workloads import WORKLOADS, Row, random_rows, real_rows
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LOSS_TOLERANCE = 0.01  # of the loss; bf16 rounding moves it by about a tenth of that
 FAR_BEHIND = 0.8  # a peer this far behind the other in the first round is not timed again
 COLUMNS = "Workload | Side | Tokens/s (range) | Runs | Ratio | Of the limit | Peak GB | First step, s | Loss | Norm"
+COLUMNS += " | Settings"
 
 
 @dataclass(frozen=True)
 class Side:
     name: str
-    run: Callable[[Task], Timing]
+    run: Callable[[list[Task]], list[Timing]]
     is_peer: bool = False
 
 
@@ -39,11 +41,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--unseen", action="store_true", help="use other rows than those that speed was tuned on")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name, a folder, 1.5B or 8B")
     parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, "natural-instructions"], default=WORKLOADS)
-    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps; on a GPU, documents get a quarter")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", nargs="*", choices=list(DEFAULT_SETTINGS), default=["unsloth", "trl"])
     parser.add_argument("--environments", type=Path, default=Path(".peers"), help="holds a venv named for each peer")
-    parser.add_argument("--search", action="store_true", help="try each peer's settings first, and take the fastest")
+    parser.add_argument("--search", action="store_true", help="try each peer's settings, and take the fastest")
     parser.add_argument("--defaults", action="store_true", help="also time each peer with its default settings")
     parser.add_argument("--also", action="append", default=[], metavar="FIELD=VALUE", help="a further zerolora side")
     parser.add_argument("--set", action="append", default=[], metavar="FIELD=VALUE", help="for every zerolora side")
@@ -51,42 +53,62 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def choose_sides(arguments: argparse.Namespace, task: Task) -> list[Side]:
-    sides = [Side("zerolora", partial(run_zerolora, overrides=arguments.set))]
-    sides += [
-        Side(f"zerolora, {one}", partial(run_zerolora, overrides=[*arguments.set, one])) for one in arguments.also
-    ]
+def choose_sides(arguments: argparse.Namespace) -> list[Side]:
+    def ours(overrides: list[str], tasks: list[Task]) -> list[Timing]:
+        return [run_zerolora(task, [*arguments.set, *overrides]) for task in tasks]
+
+    sides = [Side("zerolora", partial(ours, []))]
+    sides += [Side(f"zerolora, {one}", partial(ours, [one])) for one in arguments.also]
     for peer in arguments.peers:
         python = (arguments.environments / peer / "bin" / "python").absolute()
-        run, speeds = partial(run_peer, peer, python if python.exists() else Path(sys.executable)), {}
-        candidates = candidate_settings(peer, DEVICE, task)
-        for index, settings in enumerate(candidates if arguments.search else ()):
-            with suppress(SideFailed):
-                speeds[index] = run(replace(task, step_tokens=task.step_tokens[:2]), settings).tokens_per_second
-                print(f"{peer} with {settings}: {speeds[index]:,.0f} tokens/s", file=sys.stderr)
-        fastest = candidates[max(speeds, key=speeds.__getitem__, default=0)]
-        sides.append(Side(peer, partial(run, settings=fastest), is_peer=True))
+        run = partial(run_peer, peer, python if python.exists() else Path(sys.executable))
+        candidates = partial(candidate_settings, peer, DEVICE)
+        sides.append(Side(peer, at_its_fastest(run, candidates, search=arguments.search), is_peer=True))
         if arguments.defaults:
-            sides.append(Side(f"{peer}, defaults", partial(run, settings=DEFAULT_SETTINGS[peer]), is_peer=True))
+            defaults = at_its_fastest(run, partial(lambda own, _: [own], DEFAULT_SETTINGS[peer]), search=False)
+            sides.append(Side(f"{peer}, defaults", defaults, is_peer=True))
     return sides
 
 
-def time_sides(sides: list[Side], task: Task, repeats: int, deadline: float) -> dict[Side, list[Timing]]:
-    """The sides take turns, so that a slow spell of the machine falls on all of them."""
-    timings: dict[Side, list[Timing]] = {side: [] for side in sides}
+def at_its_fastest(
+    run: Callable[..., list[Timing]], candidates: Callable[[Task], list[dict[str, Any]]], *, search: bool
+) -> Callable[[list[Task]], list[Timing]]:
+    """Only the first round searches."""
+    left: dict[str, list[dict[str, Any]]] = {}
+
+    def timed(tasks: list[Task]) -> list[Timing]:
+        trials = [
+            (task, one) for task in tasks for one in left.get(task.rows, candidates(task)[: None if search else 1])
+        ]
+        found: dict[str, list[Timing]] = {}
+        for (task, _), timing in zip(trials, run(trials), strict=True):
+            found.setdefault(task.rows, []).append(timing)
+            print(f"{Path(task.rows).stem}, {timing.settings}: {timing.tokens_per_second:,.0f}", file=sys.stderr)
+        fastest = [max(found[task.rows], key=lambda timing: timing.tokens_per_second) for task in tasks]
+        left.update({task.rows: [timing.settings] for task, timing in zip(tasks, fastest, strict=True)})
+        return fastest
+
+    return timed
+
+
+def time_sides(sides: list[Side], tasks: list[Task], repeats: int, deadline: float) -> list[dict[Side, list[Timing]]]:
+    """For each task. The sides take turns, so that a slow spell of the machine falls on all of them."""
+    timings: list[dict[Side, list[Timing]]] = [{} for _ in tasks]
     for _ in range(repeats):
         for side in sides:
             try:
-                if time.monotonic() < deadline:
-                    timings[side].append(side.run(task))
+                for own, timing in zip(timings, side.run(tasks) if time.monotonic() < deadline else (), strict=False):
+                    own.setdefault(side, []).append(timing)
             except SideFailed as failure:
                 print(f"{side.name} failed:\n{failure}", file=sys.stderr)
                 if not side.is_peer:
                     raise
-        speeds = {side: speed(runs) for side, runs in timings.items() if runs}
-        best = max((value for side, value in speeds.items() if side.is_peer), default=0)
-        sides = [side for side in speeds if not side.is_peer or speeds[side] > FAR_BEHIND * best]
-    return {side: runs for side, runs in timings.items() if runs}
+        sides = [side for side in timings[0] if not side.is_peer or any(is_close(side, own) for own in timings)]
+    return timings
+
+
+def is_close(peer: Side, timings: dict[Side, list[Timing]]) -> bool:
+    return speed(timings[peer]) > FAR_BEHIND * max(speed(runs) for side, runs in timings.items() if side.is_peer)
 
 
 def speed(runs: list[Timing]) -> float:
@@ -97,6 +119,7 @@ def print_rows(workload: str, timings: dict[Side, list[Timing]], limit: float) -
     peer = max((runs for side, runs in timings.items() if side.is_peer), key=speed, default=None)
     for side, runs in timings.items():
         speeds = [run.tokens_per_second for run in runs]
+        starts = [run.first_step_seconds for run in runs if run.first_step_seconds]
         void = peer and abs(runs[0].first_loss / peer[0].first_loss - 1) > LOSS_TOLERANCE
         cells = [
             workload,
@@ -105,12 +128,28 @@ def print_rows(workload: str, timings: dict[Side, list[Timing]], limit: float) -
             str(len(runs)),
             "void" if void else f"{speed(runs) / speed(peer):.2f}" if peer else "no peer",
             f"{speed(runs) / limit:.0%}",
-            f"{max(run.peak_bytes for run in runs) / 1e9:.2f}",
-            f"{statistics.median(run.first_step_seconds for run in runs):.0f}",
+            f"{runs[-1].peak_bytes / 1e9:.2f}",
+            f"{statistics.median(starts):.0f}" if starts else "",
             f"{runs[0].first_loss:.4f}",
             f"{runs[0].first_grad_norm:.3f}",
+            ", ".join(f"{name} {value}" for name, value in runs[-1].settings.items()),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def steps_of(workload: str, arguments: argparse.Namespace, model: str, vocabulary: int) -> tuple[list[list[Row]], int]:
+    """Each step's rows, and how many steps warm up. A GPU first meets every size of step that will be timed."""
+    on_gpu, is_uniform = DEVICE == "cuda", workload == "documents"
+    timed = max(2, arguments.steps // 4) if on_gpu and is_uniform else arguments.steps
+    rehearsed = on_gpu and not is_uniform
+    count, block = (timed + (not rehearsed)) * Task.batch_size, 4096 if on_gpu else 512
+    if arguments.data:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        rows = real_rows(workload, arguments.data, tokenizer, count, block, unseen=arguments.unseen)
+    else:
+        rows = random_rows(workload, vocabulary, count, block)
+    steps = [rows[start : start + Task.batch_size] for start in range(0, count, Task.batch_size)]
+    return (steps * 2, timed) if rehearsed else (steps, 1)
 
 
 def main(arguments: argparse.Namespace, scratch: Path) -> None:
@@ -120,22 +159,22 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
     adapter = starting_adapter(model, scratch / "adapter", Task.r, Task.alpha)
     print(f"{arguments.model} on {hardware.device_name()}, which multiplies at {flops / 1e12:.2f} TFLOP/s\n")
     print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|")
-    for workload in arguments.workloads:
-        count, block = (arguments.steps + 1) * Task.batch_size, 4096 if DEVICE == "cuda" else 512
-        if arguments.data:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-            rows = real_rows(workload, arguments.data, tokenizer, count, block, unseen=arguments.unseen)
-        else:
-            rows = random_rows(workload, config.vocab_size, count, block)
-        (file := scratch / f"{workload}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        steps = [rows[start : start + Task.batch_size] for start in range(0, count, Task.batch_size)]
-        tokens = [sum(len(row["input_ids"]) for row in step) for step in steps]
-        task = Task(model, adapter, str(file), tokens, max(len(row["input_ids"]) for row in rows), str(scratch))
-        limit = sum(tokens[1:]) * flops / sum(hardware.needed_flops(config, step, Task.r) for step in steps[1:])
-        timings = time_sides(choose_sides(arguments, task), task, arguments.repeats, deadline)
-        print_rows(workload, timings, limit)
-        if not timings:
-            print(f"| {workload} | not run: out of time |")
+    # A GPU is steady, and a peer takes longer to start than to run. A CPU's peak memory needs a process for each.
+    for group in [arguments.workloads] if DEVICE == "cuda" else [[one] for one in arguments.workloads]:
+        tasks, limits = [], []
+        for workload in group:
+            steps, warm_up = steps_of(workload, arguments, model, config.vocab_size)
+            rows, tokens = [*chain(*steps)], [sum(len(row["input_ids"]) for row in step) for step in steps]
+            (file := scratch / f"{workload}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+            longest = max(len(row["input_ids"]) for row in rows)
+            tasks.append(Task(model, adapter, str(file), tokens, warm_up, longest, str(scratch)))
+            needed = sum(hardware.needed_flops(config, step, Task.r) for step in steps[warm_up:])
+            limits.append(sum(tokens[warm_up:]) * flops / needed)
+        timings = time_sides(choose_sides(arguments), tasks, arguments.repeats, deadline)
+        for workload, own, limit in zip(group, timings, limits, strict=True):
+            print_rows(workload, own, limit)
+            if not own:
+                print(f"| {workload} | not run: out of time |")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Train with TRL or Unsloth. It runs in the peer's own environment: `python peer.py TASK.json`.
+"""Train with TRL or Unsloth. It runs in the peer's own environment: `python peer.py TASKS.json`.
 
-Each step appends a line to the task's `metrics` file, with the keys that zerolora's own has.
+The tasks share a model. Each step appends a line to its task's `metrics` file, with the keys that zerolora's own has.
 """
 
+import gc
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 
-def load_model(task: dict[str, Any]) -> tuple[Any, Any]:
+def load_model(task: dict[str, Any], longest: int) -> tuple[Any, Any]:
     settings, rank = task["settings"], {"r": task["r"], "lora_alpha": task["alpha"], "target_modules": task["targets"]}
     if task["peer"] == "unsloth":
         os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
@@ -20,13 +21,12 @@ def load_model(task: dict[str, Any]) -> tuple[Any, Any]:
     import peft
     import torch
     import transformers
-    from safetensors.torch import load_file
 
     if task["peer"] == "unsloth":
         recompute = "unsloth" if settings.get("gradient_checkpointing", True) else False
         model, tokenizer = unsloth.FastLanguageModel.from_pretrained(
             task["model"],
-            max_seq_length=task["longest"],
+            max_seq_length=longest,
             dtype=torch.bfloat16,
             load_in_4bit=False,
             use_exact_model_name=True,
@@ -37,19 +37,38 @@ def load_model(task: dict[str, Any]) -> tuple[Any, Any]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(task["model"])
         base = transformers.AutoModelForCausalLM.from_pretrained(task["model"], dtype=torch.bfloat16)
         model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", **rank))
-    peft.set_peft_model_state_dict(model, load_file(Path(task["adapter"], "adapter_model.safetensors")))
     return model, tokenizer
 
 
-def main(task: dict[str, Any]) -> None:
-    model, tokenizer = load_model(task)
+def main(tasks: list[dict[str, Any]]) -> None:
+    model, tokenizer = load_model(tasks[0], max(task["longest"] for task in tasks))
 
+    import torch
+
+    for task in tasks:
+        while task["settings"]["rows_per_pass"]:
+            try:
+                train(model, tokenizer, task)
+                break
+            except torch.OutOfMemoryError:
+                task["settings"]["rows_per_pass"] //= 2
+                model.zero_grad()
+
+
+def train(model: Any, tokenizer: Any, task: dict[str, Any]) -> None:
     import datasets
+    import peft
     import torch
     import transformers
     import trl
+    from safetensors.torch import load_file
 
-    gpu = torch.cuda.is_available()
+    peft.set_peft_model_state_dict(model, load_file(Path(task["adapter"], "adapter_model.safetensors")))
+    Path(task["metrics"]).write_text("")
+    if gpu := torch.cuda.is_available():
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
     class Record(transformers.TrainerCallback):
         def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
@@ -57,7 +76,7 @@ def main(task: dict[str, Any]) -> None:
                 line = {"train/loss": float(logs["loss"]), "train/grad_norm": float(logs["grad_norm"])}
                 line |= {"perf/unix_time": time.time(), "gpu_bytes": torch.cuda.max_memory_allocated() if gpu else 0}
                 with Path(task["metrics"]).open("a") as file:
-                    print(json.dumps(line), file=file)
+                    print(json.dumps(line | {"settings": task["settings"]}), file=file)
 
     class InFileOrder(trl.SFTTrainer):
         def _get_train_sampler(self, *_: Any) -> Any:
@@ -72,7 +91,7 @@ def main(task: dict[str, Any]) -> None:
         output_dir=str(Path(task["metrics"]).parent),
         per_device_train_batch_size=rows_per_pass,
         gradient_accumulation_steps=task["batch_size"] // rows_per_pass,
-        max_steps=task["steps"],
+        max_steps=len(task["step_tokens"]),
         learning_rate=task["lr"],
         lr_scheduler_type="constant",
         warmup_steps=0,

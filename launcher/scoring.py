@@ -1,7 +1,6 @@
 """Scoring a run's result, a checkpoint, or the model that a spec starts from. Each rank holds the whole model."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 from datetime import timedelta
 from itertools import chain
 from pathlib import Path
@@ -147,11 +146,11 @@ def _network(
     facts = model_facts(network.family, longest, fusable=fused is not None)
     inputs.check_tokens(sets, facts.vocabulary)
     fuses = not why_not_fused(spec, facts, facts.packing, stage=0)
-    kernels = choose_kernels(spec, facts, hardware, precision, fused=fuses, steps=0, tokens=0)
+    kernels = choose_kernels(spec, facts, hardware, precision, fused=fuses)
     probe = Probe(
         network, network, probe_batch(next(iter(sets.values()))[0].sequences[0], network.family), training=False
     )
-    probe.choose_path(facts.packing, replace(kernels, compiling="off"), fused)
+    probe.choose_path(facts.packing, kernels, fused)
     return network
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from launcher.data.batch import Batch
 from launcher.data.cutting import Cutter
@@ -64,15 +65,18 @@ class Engine:
         helping = trainable_parameters(network.helper) if network.helper else {}
         self.parameters = trainable_parameters(network.model) | {HELPER + name: p for name, p in helping.items()}
         self._optimizer = make_optimizer(self._optimizer_spec, list(self.parameters.values()))
-        self._engine = deepspeed().initialize(model=network, optimizer=self._optimizer, config=deepcopy(config))[0]
+        own = {"gradient_clipping": 0.0} if self.stage == 0 else {}  # `_clip` does it
+        self._engine = deepspeed().initialize(model=network, optimizer=self._optimizer, config=deepcopy(config) | own)[
+            0
+        ]
         if self.stage == 3:
             for buffer in network.buffers():  # DeepSpeed moves nothing of a model that was loaded in shards
                 buffer.data = buffer.data.to(network.device)
             for parameter in network.family.head.parameters():  # the chunked loss reads them without calling the head
                 deepspeed().zero.register_external_parameter(network, parameter)
-        self._unclipped_norm = math.nan
-        if self.stage == 0 and not config["gradient_clipping"]:  # DeepSpeed then takes no norm
-            self._optimizer.register_step_pre_hook(self._note_norm)
+        if self.stage == 0:
+            self._engine.enable_backward_allreduce = self.ranks.count > 1
+            self._optimizer.register_step_pre_hook(self._clip)
         if guard.fp16:  # on each fp32 gradient as it arrives, so that DeepSpeed only ever sees true ones
             for parameter in self.parameters.values():
                 parameter.register_hook(lambda gradient: gradient / guard.loss_scale)
@@ -105,20 +109,14 @@ class Engine:
                         totals[name] += one.total.detach()
                 self._backward(loss, weights)
         self._fill(objective, passes - work.passes)
-        # Stage 0 would apply a gradient that is not finite. The other stages check for themselves.
-        own_norm = self._gradient_norm() if self.stage == 0 else 0.0
-        *sums, norms = self.ranks.table([*map(float, totals.values()), own_norm]).sum(0).tolist()
+        self._step(lr)
+        sums = self.ranks.table([*map(float, totals.values())]).sum(0).tolist()
         means = {name: total / max(1, counts[name]) for name, total in zip(counts, sums, strict=True)}
         mean = sum(work.weights.get(term, 1) * means[term] for term in work.counts)
         means = {name: value for name, value in means.items() if counts[name] or name in work.counts}
-        if not math.isfinite(norms):
-            self._engine.zero_grad()
-            return Update(mean, means, math.inf, applied=False)
-        self._step(lr)
-        if not self._engine.was_step_applied():
-            return Update(mean, means, math.inf, applied=False)
-        norm = self._engine.get_global_grad_norm()
-        return Update(mean, means, self._unclipped_norm if norm is None else float(norm), applied=True)
+        norm = float(self._norm if self.stage == 0 else self._engine.get_global_grad_norm() or 0)
+        applied = self._engine.was_step_applied() and (self.stage > 0 or math.isfinite(norm))
+        return Update(mean, means, norm if applied else math.inf, applied)
 
     def _fill(self, objective: Objective, passes: int) -> None:
         for _ in range(passes):
@@ -188,8 +186,19 @@ class Engine:
             group["lr"] = lr * group["lr_ratio"]
         self._engine.step()
 
-    def _gradient_norm(self) -> float:
-        return float(torch.nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None]))
+    def _clip(self, optimizer: Any, *_: Any) -> None:
+        """At stage 0, DeepSpeed would apply a gradient that is not finite, and clip with two launches for each tensor.
 
-    def _note_norm(self, *_: Any) -> None:
-        self._unclipped_norm = self._gradient_norm()
+        Nothing here waits for a GPU, so all of the step's Python runs while the backward pass does.
+        """
+        parameters = list(self.parameters.values())
+        for parameter in parameters:
+            if parameter.grad is None:  # as after an all-reduce
+                parameter.grad = torch.zeros_like(parameter)
+        self._norm = get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+        if limit := self._config["gradient_clipping"]:
+            clip_grads_with_norm_(parameters, limit, self._norm)
+        if optimizer.defaults.get("fused"):
+            optimizer.found_inf = (~self._norm.isfinite()).float()  # as torch's GradScaler has it skip a step
+        elif not self._norm.isfinite():
+            optimizer.zero_grad()

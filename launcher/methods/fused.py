@@ -1,10 +1,9 @@
 """The fused path: our own decoder block, in place of the model's layers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -13,21 +12,24 @@ from torch.utils.checkpoint import checkpoint
 
 from launcher.data.batch import Batch
 from launcher.data.pieces import Piece, split
-from launcher.methods.fused_projections import WithExtras, joined_weights
-from launcher.methods.lora_layer import LoraLinear
-from launcher.models.blocks import BlockParts, block_parts, has_fused_blocks, linears_of, rotation_for
+from launcher.methods.fused_projections import Projections
+from launcher.models.blocks import block_parts, has_fused_blocks, linears_of, rotation_for
 from launcher.models.families import Family
-from launcher.models.linear import has_extras
 from launcher.models.paths import PackedPath
 from launcher.models.root import embedded, root_of
-from launcher.ops.block import bucket, halves
+from launcher.ops.attention import AttentionOptions
+from launcher.ops.block import Block
 from launcher.ops.elementwise import Rotation
+from launcher.ops.flash import Lengths, flash_attention, lengths_of
 from launcher.ops.gradients import GradientSums, with_gradients
 from launcher.ops.matrices import PlainMatrix
-from launcher.ops.projection import Frozen, Projection
+from launcher.ops.projection import Projection
+from launcher.ops.replay import Replays, bucket
 from launcher.plan.kernels import Kernels
 
 MOST_TRUNKS = 3  # examples that each extend the one before would otherwise go one at a time
+Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
+"""Takes the layer's number, and its queries, keys and values."""
 
 
 def can_fuse(family: Family) -> bool:
@@ -39,13 +41,12 @@ def can_fuse(family: Family) -> bool:
     return all(id(p) in known for p in family.layers.parameters() if p.requires_grad)
 
 
-def _adapters(group: list[Any]) -> list[LoraLinear]:
-    return [linear for linear in group if isinstance(linear, LoraLinear)]
+def _block_type(kernels: Kernels) -> type[Block]:
+    if not kernels.triton:
+        return Block
+    from launcher.ops.gpu.block import TritonBlock
 
-
-def _cut(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    parts = flat.split([rows * columns for rows, columns in shapes])
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+    return TritonBlock
 
 
 class FusedPath(PackedPath):
@@ -53,20 +54,15 @@ class FusedPath(PackedPath):
 
     def __init__(self, family: Family, kernels: Kernels) -> None:
         super().__init__(family, kernels)
-        groups = [linears_of(layer) for layer in family.layers]
-        self._blocks = [block_parts(family, layer) for layer in family.layers]
-        self._frozen = [[joined_weights(group, kernels.matrices) for group in layer] for layer in groups]
-        self._adapters = [[_adapters(group) for group in layer] for layer in groups]
-        self._dtype = groups[0][0][0].weight.dtype
+        self._projections = Projections([linears_of(layer) for layer in family.layers], kernels.matrices)
+        self._parts = [block_parts(family, layer) for layer in family.layers]
+        self._dtype, self._block = self._projections.dtype, _block_type(kernels)
         self._kept: list[list[Projection]] | None = None
         self._outputs: list[Tensor] | None = None
-        self._extras = [[group if has_extras(group) else None for group in layer] for layer in groups]
-        inside = {id(p) for group in chain(*self._adapters) for linear in group for p in (linear.lora_A, linear.lora_B)}
+        inside = {id(p) for linear in self._projections.adapters for p in (linear.lora_A, linear.lora_B)}
         self._others = [p for p in family.model.parameters() if p.requires_grad and id(p) not in inside]
-        if kernels.compiling == "graphs":  # or each replay would first copy the weights into the graph's own memory
-            for frozen in (forms[True] for layer in self._frozen for forms in layer):
-                for matrix in frozen.weight:
-                    torch._dynamo.mark_static_address(matrix.values, guard=False)
+        device = family.embedding.weight.device
+        self._replays = Replays(device, kernels.graph_bytes) if kernels.graph_tokens and inside else None
         self._pack_head()
 
     def settle(self) -> None:
@@ -77,13 +73,13 @@ class FusedPath(PackedPath):
                 parameter.data = parameter.new_full((), torch.nan).expand(parameter.shape)  # any use of it would show
             elif id(parameter) not in weights and not parameter.requires_grad and parameter.is_cpu:
                 parameter.data = parameter.data.clone()  # one weight left in the mapped file keeps all of it in memory
-        self._blocks = [block_parts(self.family, layer) for layer in layers]
+        self._parts = [block_parts(self.family, layer) for layer in layers]
         if self.head_matrix:
             self.head_matrix = self.head_matrix[0], PlainMatrix(self.family.head.weight.data.T)
 
     @contextmanager
     def unchanging(self) -> Iterator[None]:
-        self._kept = self._projections(self._flat(self._matrices()))
+        self._kept = self._projections.by_layer()
         try:
             yield
         finally:
@@ -98,28 +94,24 @@ class FusedPath(PackedPath):
             self._outputs = None
 
     def hidden(self, batch: Batch) -> Tensor:
-        return self._run(batch, self._kept or self._projections(self._flat(self._matrices())), [])[0]
+        if self._replays and self._can_replay(batch):
+            return self._replayed(batch, self._replays)
+        return self._run(batch, self._kept or self._projections.by_layer(), [])[0]
 
     def loss(self, batch: Batch, dtype: torch.dtype) -> Tensor:
         if not self.kernels.piece_tokens:
             return super().loss(batch, dtype)
-        matrices = self._matrices()
-        flat = self._flat([matrix.detach() for matrix in matrices]).requires_grad_(torch.is_grad_enabled())
-        sums = GradientSums([flat, *self._others])
+        flat = self._projections.flat()
+        sums = GradientSums([flat.detach().to(self._dtype).requires_grad_(flat.requires_grad), *self._others])
         self._add_in_pieces(batch, self.kernels.piece_tokens, sums, [])
-        joined, *others = sums.gradients
-        parts = (
-            [None] * len(matrices)
-            if joined is None or not matrices
-            else _cut(joined, [matrix.shape for matrix in matrices])
-        )
-        return with_gradients(sums.total, [*parts, *others], [*matrices, *self._others])
+        return with_gradients(sums.total, sums.gradients, [flat, *self._others])
 
     def _add_in_pieces(self, whole: Batch | Piece, size: int, sums: GradientSums, trunks: list[GradientSums]) -> None:
         """`trunks` hold the keys and values of what comes before `whole`, and collect the gradients for them."""
 
         def forward(piece: Batch | Piece) -> tuple[Tensor, list[Tensor]]:
-            hidden, states = self._run(piece, self._projections(sums.inputs[0]), [trunk.inputs for trunk in trunks])
+            layers = self._projections.by_layer(sums.inputs[0])
+            hidden, states = self._run(piece, layers, [trunk.inputs for trunk in trunks])
             return self.head_loss(hidden, piece.target_labels, self._dtype), states
 
         trunk, pieces = split(whole, size) if len(trunks) < MOST_TRUNKS else (None, [])
@@ -135,99 +127,87 @@ class FusedPath(PackedPath):
                 self._add_in_pieces(piece, size, sums, [*trunks, own])
             sums.add(loss + with_gradients(own.total, own.gradients, states), also=trunks)
 
-    def _matrices(self) -> list[Tensor]:
-        """For each projection: its As, with their scale, and then its Bs."""
-        matrices = []
-        for group in chain.from_iterable(self._adapters):
-            matrices += [linear.lora_A * linear.scaling for linear in group]
-            matrices += [linear.spread(linear.lora_B) for linear in group]
-        return matrices
-
-    def _flat(self, matrices: list[Tensor]) -> Tensor:
-        """As one vector, so that one operation casts them and a projection's As lie side by side."""
-        return torch.cat([matrix.flatten() for matrix in matrices] or [torch.empty(0)]).to(self._dtype)
-
-    def _projections(self, flat: Tensor) -> list[list[Projection]]:
-        """Each layer's four."""
-        shapes = [
-            shape
-            for group in chain.from_iterable(self._adapters)
-            if group
-            for shape in (
-                (sum(len(linear.lora_A) for linear in group), group[0].in_features),
-                *((linear.out_features, len(linear.lora_A)) for linear in group),
-            )
-        ]
-        matrices = iter(_cut(flat, shapes) if shapes else ())
-
-        def projection(forms: tuple[Frozen, Frozen], group: list[LoraLinear], extras: list[Any] | None) -> Projection:
-            frozen = forms[torch.is_grad_enabled()]
-            make: Any = partial(WithExtras, linears=extras) if extras else Projection
-            if not group:
-                return make(frozen)
-            dropout = group[0].lora_dropout
-            return make(frozen, next(matrices), tuple(next(matrices) for _ in group), dropout.p * dropout.training)
-
-        return [list(map(projection, *layer)) for layer in zip(self._frozen, self._adapters, self._extras, strict=True)]
-
     def _run(
         self, batch: Batch | Piece, layers: list[list[Projection]], trunks: list[list[Tensor]]
     ) -> tuple[Tensor, list[Tensor]]:
-        """The head's input for the targets, and each layer's keys and values in turn. `trunks` hold the same."""
-        family, kernels, slots = self.family, self.kernels, len(batch.tokens)
-        padding = (0, bucket(slots) - slots if kernels.compiling == "graphs" else 0)
-        if kernels.compiling == "graphs":
-            torch.compiler.cudagraph_mark_step_begin()
-        tokens, positions = F.pad(batch.tokens, padding), F.pad(batch.positions, padding)
+        """The head's input for the targets, and for pieces each layer's keys and values in turn, as `trunks` have."""
+        tokens, kernels = batch.tokens, self.kernels
+        states: dict[int, tuple[Tensor, Tensor]] = {}
         # A piece behind a trunk, or a step of generation, has no use for the root.
-        root = None if tokens.is_cpu and tokens.min() >= 0 else root_of(family.model)
-        x = embedded(family.embedding, tokens, root("decoder") if root else batch.supplied).to(self._dtype)
-        rotations = {rope: rotation_for(family, rope, x, positions) for rope in {block.rope for block in self._blocks}}
-        states = []
-        with torch.autocast(x.device.type, enabled=False):
-            for index, (block, projections) in enumerate(zip(self._blocks, layers, strict=True)):
-                past = [trunk[2 * index : 2 * index + 2] for trunk in trunks]
-                arguments = (
-                    x,
-                    batch,
-                    block,
-                    projections,
-                    rotations[block.rope],
-                    past,
-                    partial(root.keys_and_values, index) if root else None,
-                )
-                if index < kernels.recompute_layers and torch.is_grad_enabled():
-                    x, *own = checkpoint(self._layer, *arguments, use_reentrant=False)
-                else:
-                    x, *own = self._layer(*arguments)
-                states += own
-                if self._outputs is not None:
-                    self._outputs.append(x)
-        x = x[batch.target_slots] if kernels.every_slot else x
-        return family.model.base_model.norm(x), states
+        root = None if tokens.is_cpu and tokens.min() >= 0 else root_of(self.family.model)
 
-    def _layer(
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+            own = root.keys_and_values(layer, tokens, key, value) if root else (key, value)
+            if kernels.piece_tokens:
+                states.setdefault(layer, own)
+            past = [trunk[2 * layer : 2 * layer + 2] for trunk in trunks]
+            key, value = (torch.cat(parts) for parts in zip(*past, own, strict=True)) if past else own
+            return batch.attention(query, key, value, batch.tree, options, kernels)
+
+        x, rotations = self._inputs(tokens, batch.positions, root("decoder") if root else batch.supplied)
+        x = self._layers(x, layers, rotations, attend, None if kernels.every_slot else batch.target_slots)
+        hidden = self.family.model.base_model.norm(x[batch.target_slots] if kernels.every_slot else x)
+        none = (x.new_empty(0),) * 2
+        return hidden, [tensor for layer in range(len(layers)) for tensor in states.pop(layer, none)]
+
+    def _can_replay(self, batch: Batch) -> bool:
+        kernels = self.kernels
+        is_plain = not kernels.recompute_layers and batch.supplied is None and not root_of(self.family.model)
+        takes_flash = kernels.flash and not any(parts.attention.softcap for parts in self._parts)
+        return torch.is_grad_enabled() and is_plain and takes_flash and len(batch.tokens) <= kernels.graph_tokens
+
+    def _replayed(self, batch: Batch, replays: Replays) -> Tensor:
+        """All layers as one CUDA graph, on a row that is filled up with a sequence that no target reads."""
+        slots = bucket(len(batch.tokens))
+        tokens, positions = (F.pad(row, (0, slots - len(row))) for row in (batch.tokens, batch.positions))
+        (x, rotations), lengths = self._inputs(tokens, positions, None), lengths_of(batch.tree, tokens.device, slots)
+
+        def layers(x: Tensor, flat: Tensor, starts: Tensor, key_rows: Tensor, *tables: Tensor) -> Tensor:
+            own = Lengths(lengths.longest_query, lengths.longest_key, starts, key_rows)
+            pairs = zip(rotations.items(), tables[::2], tables[1::2], strict=True)
+
+            def attend(_: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+                return flash_attention(query, key, value, own, options.scale, options.window, causal=True)
+
+            turns = {rope: (cos, sin, by[2]) for (rope, by), cos, sin in pairs}
+            return self._layers(x, self._projections.by_layer(flat), turns, attend, None)
+
+        key = lengths.longest_query, lengths.longest_key, self._projections.dropout
+        tables = [table for by in rotations.values() for table in by[:2]]
+        with torch.autocast(x.device.type, enabled=False):
+            x = replays(key, layers, x, self._projections.flat().to(x.dtype), lengths.starts, lengths.key_rows, *tables)
+        return self.family.model.base_model.norm(x[batch.target_slots])
+
+    def _inputs(
+        self, tokens: Tensor, positions: Tensor, supplied: Tensor | None
+    ) -> tuple[Tensor, dict[str | None, Rotation]]:
+        x = embedded(self.family.embedding, tokens, supplied).to(self._dtype)
+        ropes = dict.fromkeys(parts.rope for parts in self._parts)
+        return x, {rope: rotation_for(self.family, rope, x, positions) for rope in ropes}
+
+    def _layers(
         self,
         x: Tensor,
-        batch: Batch | Piece,
-        block: BlockParts,
-        projections: list[Projection],
-        by: Rotation,
-        past: list[list[Tensor]],
-        from_root: Callable[..., tuple[Tensor, Tensor]] | None,
-    ) -> tuple[Tensor, ...]:
-        before, after = halves(self.kernels.compiling if torch.is_grad_enabled() else "off")
-        slots, padding = len(batch.tokens), len(x) - len(batch.tokens)
-        if block.form.heads:
-            inputs = before(x, block.form, projections[0], by)
-            query, *own = (states[:slots] if padding else states for states in inputs)
-            own = list(from_root(batch.tokens, *own)) if from_root else own
-            key, value = (torch.cat(parts) for parts in zip(*past, own, strict=True)) if past else own
-            attended = batch.attention(query, key, value, batch.tree, block.attention, self.kernels).flatten(1)
-        else:
-            attended, *own = (x.new_empty(slots, 0) for _ in range(3))
-        if block is self._blocks[-1] and not self.kernels.every_slot:  # nothing reads this layer's other outputs
-            x, attended, after = x[batch.target_slots], attended[batch.target_slots], halves("off")[1]
-        elif padding:
-            attended = F.pad(attended, (0, 0, 0, padding))
-        return after(x, attended, block.form, *projections[1:]), *(own if self.kernels.piece_tokens else ())
+        layers: list[list[Projection]],
+        rotations: dict[str | None, Rotation],
+        attend: Attend,
+        wanted: Tensor | None,
+    ) -> Tensor:
+        """The last layer's output, at the `wanted` slots or at all."""
+
+        def layer(index: int, x: Tensor) -> Tensor:
+            parts, (qkv, *others) = self._parts[index], layers[index]
+            block, attended = self._block(parts.form), x.new_empty(len(x), 0)
+            if parts.form.heads:
+                attended = attend(index, *block.before(x, qkv, rotations[parts.rope]), parts.attention).flatten(1)
+            if wanted is not None and index == len(layers) - 1:
+                x, attended = x[wanted], attended[wanted]
+            return block.after(x, attended, *others)
+
+        with torch.autocast(x.device.type, enabled=False):
+            for index in range(len(layers)):
+                recomputed = index < self.kernels.recompute_layers and torch.is_grad_enabled()
+                x = checkpoint(partial(layer, index), x, use_reentrant=False) if recomputed else layer(index, x)
+                if self._outputs is not None:
+                    self._outputs.append(x)
+        return x

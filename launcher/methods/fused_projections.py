@@ -1,12 +1,14 @@
-"""A group of linear layers with one input, as one of the fused block's projections."""
+"""The linear layers of a model as the fused block's projections: one for each group with the same input."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 
 from launcher.methods.lora_layer import LoraLinear
 from launcher.models.linear import has_extras
@@ -41,7 +43,48 @@ class WithExtras(Projection):
         return output if residual is None else residual + output
 
 
-def joined_weights(group: list[Any], form: MatrixForm) -> tuple[Frozen, Frozen]:
+class Projections:
+    def __init__(self, layers: list[list[list[Any]]], form: MatrixForm) -> None:
+        """`layers` holds each layer's four groups."""
+        self.dtype, groups = layers[0][0][0].weight.dtype, [*chain(*layers)]
+        self._frozen = [_joined_weights(group, form) for group in groups]
+        self._makers = [partial(WithExtras, linears=group) if has_extras(group) else Projection for group in groups]
+        adapted = [[linear for linear in group if isinstance(linear, LoraLinear)] for group in groups]
+        self.adapters = [*chain(*adapted)]
+        self._shapes = [(sum(len(one.lora_A) for one in group), group[0].in_features) for group in adapted if group]
+        self._downs = len(self._shapes)
+        self._shapes += [(linear.out_features, len(linear.lora_A)) for linear in self.adapters]
+
+    @property
+    def dropout(self) -> float:
+        return next((linear.lora_dropout.p * linear.lora_dropout.training for linear in self.adapters), 0.0)
+
+    def flat(self) -> Tensor:
+        """All As with their scale, then all Bs. One operation casts them, and a projection's As lie side by side."""
+        if not self.adapters:
+            return torch.empty(0)
+        (scale,) = {linear.scaling for linear in self.adapters}
+        downs = _flatten_dense_tensors([linear.lora_A for linear in self.adapters])
+        ups = _flatten_dense_tensors([linear.spread(linear.lora_B) for linear in self.adapters])
+        return torch.cat([downs * scale, ups])
+
+    def by_layer(self, flat: Tensor | None = None) -> list[list[Projection]]:
+        """Each layer's four, with the adapters' values from `flat`, or else their own."""
+        flat = self.flat().to(self.dtype) if flat is None else flat
+        parts = flat.split([rows * columns for rows, columns in self._shapes]) if self._shapes else ()
+        matrices = [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+        downs, ups, dropout = iter(matrices), iter(matrices[self._downs :]), self.dropout
+
+        def projection(forms: tuple[Frozen, Frozen], make: Any) -> Projection:
+            frozen = forms[torch.is_grad_enabled()]
+            own = tuple(next(ups) for _ in frozen.adapted)
+            return make(frozen, next(downs), own, dropout) if own else make(frozen)
+
+        projections = list(map(projection, self._frozen, self._makers))
+        return [projections[start : start + 4] for start in range(0, len(projections), 4)]
+
+
+def _joined_weights(group: list[Any], form: MatrixForm) -> tuple[Frozen, Frozen]:
     """For scoring and for training. Scores are those of the model as it is exported, whose base is not in FP8."""
     ends = [*pairwise([0, *accumulate(linear.out_features for linear in group)])]
     adapted = tuple(
@@ -49,12 +92,11 @@ def joined_weights(group: list[Any], form: MatrixForm) -> tuple[Frozen, Frozen]:
     )
     bias = None if group[0].bias is None or has_extras(group) else torch.cat([linear.bias.data for linear in group])
     if getattr(group[0], "matrices", None):
-        quantised = Frozen(
-            quantised_pair([part for linear in group for part in linear.matrices[0].parts]), bias, adapted
-        )
+        parts = [part for linear in group for part in linear.matrices[0].parts]
+        quantised = Frozen(quantised_pair(parts), bias, adapted, ends[-1][1])
         return quantised, quantised
-    weight = torch.cat([linear.weight.data for linear in group])
+    weight = torch.cat([linear.weight.data for linear in group]) if group[1:] else group[0].weight.data
     for linear, (start, stop) in zip(group, ends, strict=True) if form != "blocked" else ():
         linear.weight.data = weight[start:stop]  # views of the one matrix, so that it takes no more memory
-    training = Frozen(matrix_pair(weight, form), bias, adapted)
+    training = Frozen(matrix_pair(weight, form), bias, adapted, ends[-1][1])
     return replace(training, weight=matrix_pair(weight)) if form == "fp8" else training, training

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -172,7 +173,8 @@ class ChunkedHeadPath(Path):
     def log_probabilities(self, batch: Batch, dtype: torch.dtype) -> Tensor:
         if not self._head_is_products:
             return super().log_probabilities(batch, dtype)
-        return self._by_chunks(target_log_probabilities, self.hidden(batch), batch.target_labels, dtype)
+        function = partial(target_log_probabilities, triton=self.kernels.triton)
+        return self._by_chunks(function, self.hidden(batch), batch.target_labels, dtype)
 
     def head_scores(self, hidden: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
         if not self._head_is_products:
@@ -189,9 +191,9 @@ class ChunkedHeadPath(Path):
         head, transform = self.family.head, self.family.logit_transform
         if not self._head_is_products:
             return F.cross_entropy(transform(head(hidden).float()), labels, reduction="sum")
-        compiled = self.kernels.compiling != "off"
+        first, triton = self.head_matrix, self.kernels.triton
         return cross_entropy_sum(
-            self._products(hidden), head.bias, labels, transform, dtype, first=self.head_matrix, compiled=compiled
+            self._products(hidden), head.bias, labels, transform, dtype, first=first, triton=triton
         )
 
     def lesson(self, hidden: Tensor) -> Any:

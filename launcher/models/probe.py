@@ -115,9 +115,15 @@ class Probe:
             return
         allowed = TOLERANCE + 3 * stock
         gradient = self._gradient() if self.training else None
-        eager = replace(kernels, compiling="off")
-        for attempt in dict.fromkeys([kernels, eager, replace(eager, matrices="plain")]):
-            name = f"The {fused.name} path ({attempt.matrices} weights, compiling {attempt.compiling})"
+        unrecorded = replace(kernels, graph_tokens=0, graph_bytes=0)
+        eager = replace(unrecorded, triton=False)
+        for attempt in dict.fromkeys([kernels, unrecorded, eager, replace(eager, matrices="plain")]):
+            means = [
+                f"{attempt.matrices} weights",
+                *["Triton"] * attempt.triton,
+                *["graphs"] * bool(attempt.graph_tokens),
+            ]
+            name = f"The {fused.name} path ({', '.join(means)})"
             if not self._problem(name, self._try_fused, fused, attempt, expected, allowed, gradient):
                 return
         network.take(general)
@@ -147,9 +153,7 @@ class Probe:
         if problem or gradient is None:
             return problem
         tolerance = GRADIENT_TOLERANCE[self.network.dtype] * (1.5 if kernels.matrices == "fp8" else 1)
-        # A graph is recorded on its second run, and replayed on its third.
-        errors = [_distance([self._gradient()], [gradient]) for _ in range(3 if kernels.compiling == "graphs" else 1)]
-        return _excess("its gradient differs", max(errors), tolerance)
+        return _excess("its gradient differs", _distance([self._gradient()], [gradient]), tolerance)
 
     def _try_flash(self) -> str | None:
         network, size = self.network, self.network.family.head_size

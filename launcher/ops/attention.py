@@ -1,15 +1,13 @@
 """Causal attention over a prefix tree: flash attention where it applies, and blocks of plain products elsewhere."""
 
 from dataclasses import dataclass
-from functools import lru_cache
-from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from launcher.ops.attention_blocks import KEY_MULTIPLE, Block, blocks_of
+from launcher.ops.flash import flash_attention, is_long_rectangle, lengths_of, rectangle_attention
 from launcher.ops.tree import Tree
 from launcher.plan.kernels import Kernels
 from launcher.plan.memory import MOST_KEYS_KEPT
@@ -52,45 +50,13 @@ def tree_attention(
     plain = not (options.softcap or options.dropout or options.bias) and query.shape[-1] == value.shape[-1]
     with torch.autocast(query.device.type, enabled=False):
         if kernels and kernels.flash and plain and query.dtype != torch.float32:
-            return flash_attention(query, key, value, tree, options)
+            if not options.window and len(key) == len(query) and is_long_rectangle(tree):
+                return rectangle_attention(query, key, value, len(tree.branches), options.scale, options.causal)
+            lengths = lengths_of(tree, query.device)
+            return flash_attention(query, key, value, lengths, options.scale, options.window, options.causal)
         if kernels and kernels.wide_scores:
             return _BlockedAttention.apply(query.float(), key.float(), value.float(), tree, options).to(query.dtype)
         return _BlockedAttention.apply(query, key, value, tree, options)
-
-
-def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions, kernel: Any = None
-) -> Tensor:
-    """The kernel aligns its causal mask at the bottom right, so a branch's queries are the last of its keys."""
-    if kernel is None:
-        from torch.nn.attention.varlen import varlen_attn as kernel
-    rows = tree.variable_lengths(query.device).key_rows
-    if rows is not None and len(rows) > 2 * len(key) and torch.is_grad_enabled():
-        # The kernel would keep a copy of a long prefix for every branch, in every layer.
-        return checkpoint(_flash, query, key, value, tree, options, kernel, use_reentrant=False)
-    return _flash(query, key, value, tree, options, kernel)
-
-
-def _flash(query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions, kernel: Any) -> Tensor:
-    lengths = tree.variable_lengths(query.device)
-    if lengths.key_rows is not None:
-        # Gathered in fp32, as the gradient of a shared key is a sum over many branches.
-        key, value = (states.float()[lengths.key_rows].to(query.dtype) for states in (key, value))
-    settings = {
-        "scale": options.scale,
-        "window_size": (options.window - 1 if options.window else -1, 0 if options.causal else -1),
-    }
-    if _takes_groups(kernel):
-        settings["enable_gqa"] = True
-    else:  # torch 2.11
-        key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
-    starts = lengths.query_starts, lengths.key_starts
-    return kernel(query, key, value, *starts, lengths.longest_query, lengths.longest_key, **settings)
-
-
-@lru_cache
-def _takes_groups(kernel: Any) -> bool:
-    return "enable_gqa" in signature(kernel).parameters
 
 
 class _Operands:

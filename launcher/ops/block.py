@@ -1,29 +1,17 @@
 """A pre-norm decoder block with a gated FFN, as the two halves on either side of attention."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from launcher.ops.elementwise import Activation, Rotation, gated, rotate, unit_rms, weighed
 from launcher.ops.projection import Projection
-from launcher.plan.kernels import Compiling
 
 
 @dataclass(frozen=True)
 class Norm:
     weight: Tensor
     eps: float
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return weighed(unit_rms(x, self.eps), self.weight)
-
-    def into(self, projection: Projection, x: Tensor) -> Tensor:
-        """The projection applies the weight, so that both keep the same tensor for the backward pass."""
-        return projection(unit_rms(x, self.eps), gain=self.weight)
 
 
 @dataclass(frozen=True)
@@ -39,47 +27,35 @@ class BlockForm:
     output_norms: tuple[Norm, Norm] | None = None  # on the outputs of attention and the FFN
 
 
-def attention_inputs(x: Tensor, form: BlockForm, qkv: Projection, by: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-    """From `[slots, width]` to queries, keys and values, each `[slots, heads, dim]`."""
-    states = form.before_attention.into(qkv, x).unflatten(1, (form.heads + 2 * form.key_heads, -1))
-    query, key, value = states.split([form.heads, form.key_heads, form.key_heads], 1)
-    if form.head_norms:
-        query, key = form.head_norms[0](query), form.head_norms[1](key)
-    return rotate(query, by), rotate(key, by), value.contiguous()  # a view would keep all of `states` alive
+@dataclass(frozen=True)
+class Block:
+    form: BlockForm
 
+    def before(self, x: Tensor, qkv: Projection, by: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """From `[slots, width]` to queries, keys and values, each `[slots, heads, dim]`."""
+        form = self.form
+        states = self.projected(x, form.before_attention, qkv).unflatten(1, (form.heads + 2 * form.key_heads, -1))
+        query, key, value = states.split([form.heads, form.key_heads, form.key_heads], 1)
+        if form.head_norms:
+            query, key = self.normed(query, form.head_norms[0]), self.normed(key, form.head_norms[1])
+        return self.rotated(query, by), self.rotated(key, by), value.contiguous()  # a view would keep `states` alive
 
-def block_output(
-    x: Tensor, attended: Tensor, form: BlockForm, out: Projection, gate_up: Projection, down: Projection
-) -> Tensor:
-    x = x + form.output_norms[0](out(attended)) if form.output_norms else out(attended, x)
-    inner = gated(form.before_ffn.into(gate_up, x), form.activation)
-    return x + form.output_norms[1](down(inner)) if form.output_norms else down(inner, x)
+    def after(self, x: Tensor, attended: Tensor, out: Projection, gate_up: Projection, down: Projection) -> Tensor:
+        if not (norms := self.form.output_norms):
+            x = out(attended, x)
+            return self.ffn(x, gate_up, down, x)
+        x = x + self.normed(out(attended), norms[0])
+        return x + self.normed(self.ffn(x, gate_up, down, None), norms[1])
 
+    def normed(self, x: Tensor, norm: Norm) -> Tensor:
+        return weighed(unit_rms(x, norm.eps), norm.weight)
 
-@cache
-def halves(compiling: Compiling, **options: Any) -> tuple[Callable[..., tuple[Tensor, ...]], Callable[..., Tensor]]:
-    """Compiled, one graph serves every layer and every number of slots, so the probe tests what training runs."""
-    if compiling == "off":
-        return attention_inputs, block_output
-    options = options or {"mode": "reduce-overhead" if compiling == "graphs" else None}
-    before, after = torch.compile(attention_inputs, **options), torch.compile(block_output, **options)
+    def projected(self, x: Tensor, norm: Norm, projection: Projection) -> Tensor:
+        """The projection applies the norm's weight, so that both keep the same tensor for the backward pass."""
+        return projection(unit_rms(x, norm.eps), gain=norm.weight)
 
-    def any_length(*tensors: Tensor) -> None:
-        for tensor in tensors:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    def rotated(self, x: Tensor, by: Rotation) -> Tensor:
+        return rotate(x, by)
 
-    def compiled_before(x: Tensor, form: BlockForm, qkv: Projection, by: Rotation) -> tuple[Tensor, ...]:
-        any_length(x, by[0], by[1])
-        return before(x, form, qkv, by)
-
-    def compiled_after(x: Tensor, attended: Tensor, form: BlockForm, *projections: Projection) -> Tensor:
-        any_length(x, attended)
-        return after(x, attended, form, *projections)
-
-    return compiled_before, compiled_after
-
-
-def bucket(slots: int) -> int:
-    """The next of a few sizes, at most an eighth larger or a multiple of 64, so that recorded graphs are reused."""
-    step = max(64, 1 << max(0, slots.bit_length() - 4))
-    return -(-slots // step) * step
+    def ffn(self, x: Tensor, gate_up: Projection, down: Projection, residual: Tensor | None) -> Tensor:
+        return down(gated(self.projected(x, self.form.before_ffn, gate_up), self.form.activation), residual)

@@ -1,5 +1,6 @@
 """Norms, rotary positions and gated activations for frozen layers, each with as few passes over memory as it can."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -34,25 +35,26 @@ def weighed(x: Tensor, gain: Tensor | None) -> Tensor:
     return x if gain is None else (x * gain).to(x.dtype)
 
 
-def _turned(x: Tensor, cos: Tensor, sin: Tensor, half: int, sign: int) -> Tensor:
+Rotation = tuple[Tensor, Tensor, int]
+"""Cosines and signed sines, `[slots, 1, dim]`, and how far apart the two dimensions of a pair are."""
+Turn = Callable[[Tensor, Rotation, int], Tensor]
+
+
+def _turned(x: Tensor, by: Rotation, sign: int) -> Tensor:
+    cos, sin, half = by
     swapped = torch.cat([x[..., half : 2 * half], x[..., :half], x[..., 2 * half :]], -1)
     return (x * cos).addcmul_(swapped, sin, value=sign)
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, half: int) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        ctx.half = half
-        return _turned(x, cos, sin, half, 1)
+    def forward(ctx: Any, x: Tensor, by: Rotation, turn: Turn) -> Tensor:
+        ctx.by, ctx.turn = by, turn
+        return turn(x, by, 1)
 
     @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _turned(outer, cos, sin, ctx.half, -1), None, None, None
-
-
-Rotation = tuple[Tensor, Tensor, int]
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.turn(outer, ctx.by, -1), None, None
 
 
 def rotation(cos: Tensor, sin: Tensor, dim: int) -> Rotation:
@@ -62,9 +64,9 @@ def rotation(cos: Tensor, sin: Tensor, dim: int) -> Rotation:
     return F.pad(cos, rest, value=1)[:, None], F.pad(signed, rest)[:, None], half
 
 
-def rotate(x: Tensor, by: Rotation) -> Tensor:
+def rotate(x: Tensor, by: Rotation, turn: Turn = _turned) -> Tensor:
     """`x: [slots, heads, dim]`"""
-    return _Rotate.apply(x, *by)
+    return _Rotate.apply(x, by, turn)
 
 
 class _SwiGlu(torch.autograd.Function):
@@ -81,8 +83,6 @@ class _SwiGlu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():  # which cannot write into part of a tensor
-            return torch.cat([outer * slope for slope in ctx.saved_tensors], -1)
         joined = outer.new_empty(len(outer), 2 * outer.shape[1])
         for slope, part in zip(ctx.saved_tensors, joined.chunk(2, -1), strict=True):
             torch.mul(outer, slope, out=part)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -94,7 +93,7 @@ def cross_entropy_sum(
     dtype: torch.dtype,
     *,
     first: MatrixPair | None = None,
-    compiled: bool = False,
+    triton: bool = False,
     weights: Tensor | None = None,
 ) -> Tensor:
     """The loss summed over targets, in fp32. Products are computed in `dtype`. `first` is the first's weight.
@@ -104,9 +103,12 @@ def cross_entropy_sum(
     training = torch.is_grad_enabled()
 
     def of_chunk(start: int, stop: int, logits: Tensor) -> Iterator[Tensor]:
-        for part in _in_rows(logits, labels[start:stop]):
-            # Detached, or a compiled kernel would depend on the sizes of what these are views of.
-            yield _kernel(compiled and training)(part[0].detach(), part[1].detach(), transform, training)
+        if triton and training:
+            from launcher.ops.gpu.rows import loss_in_place
+
+            yield loss_in_place(logits, labels[start:stop], transform.scale, transform.softcap)
+        else:
+            yield from (_loss_in_place(*part, transform, training) for part in _in_rows(logits, labels[start:stop]))
         if weights is not None:
             logits *= weights[start:stop, None]
 
@@ -169,18 +171,19 @@ def target_log_probabilities(
     transform: LogitTransform,
     dtype: torch.dtype,
     first: MatrixPair | None,
+    triton: bool = False,
 ) -> Tensor:
     """`[targets]`. The backward pass computes the logits again, as only then is each target's weight known."""
     factors = (factor for product in products for factor in product)
-    return _LogProbabilities.apply((labels, transform, dtype), first, bias, *factors)
+    return _LogProbabilities.apply((labels, transform, dtype), {"first": first, "triton": triton}, bias, *factors)
 
 
 class _LogProbabilities(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: Any, first: MatrixPair | None, bias: Tensor | None, *factors: Tensor) -> Tensor:
-        ctx.settings, ctx.first = settings, first
+    def forward(ctx: Any, settings: Any, options: dict[str, Any], bias: Tensor | None, *factors: Tensor) -> Tensor:
+        ctx.settings, ctx.options = settings, options
         ctx.save_for_backward(bias, *factors)
-        labels, transform, dtype = settings
+        (labels, transform, dtype), first = settings, options["first"]
         return target_scores([*zip(factors[::2], factors[1::2], strict=True)], bias, labels, transform, dtype, first)[0]
 
     @staticmethod
@@ -193,7 +196,7 @@ class _LogProbabilities(torch.autograd.Function):
         bias, *factors = sources
         with torch.enable_grad():
             products = [*zip(factors[::2], factors[1::2], strict=True)]
-            cross_entropy_sum(products, bias, *ctx.settings, first=ctx.first, weights=-outer).backward()
+            cross_entropy_sum(products, bias, *ctx.settings, **ctx.options, weights=-outer).backward()
         return None, None, *(None if x is None else x.grad for x in sources)
 
 
@@ -209,8 +212,3 @@ def _loss_in_place(logits: Tensor, labels: Tensor, transform: LogitTransform, tr
             slope *= 1 - (scores / transform.softcap) ** 2
         logits.copy_(slope if transform.scale == 1 else slope * transform.scale)
     return loss
-
-
-@cache
-def _kernel(compiled: bool) -> Callable[..., Tensor]:
-    return torch.compile(_loss_in_place, dynamic=True) if compiled else _loss_in_place

@@ -48,8 +48,8 @@ class Fp8Matrix(Matrix):
 
     def times(self, x: Tensor, added: Tensor | None = None) -> Tensor:
         values, scales = _quantised(x)
-        product = torch._scaled_mm(values, self.values.T, scales, self.scales, out_dtype=x.dtype)
-        return product if added is None else product + added
+        product = torch._scaled_mm(values, self.values.T, scales, self.scales, out_dtype=x.dtype, use_fast_accum=True)
+        return product if added is None else product.add_(added)
 
 
 class QuantisedMatrix(Matrix):
@@ -89,6 +89,10 @@ def quantised_pair(parts: Sequence[tuple[Tensor, Any]]) -> "MatrixPair":
 
 
 def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
+    if rows.is_cuda:
+        from launcher.ops.gpu.rows import quantised
+
+        return quantised(rows, FP8)
     largest = torch.finfo(FP8).max
     scale = rows.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / largest
     return (rows / scale).clamp(-largest, largest).to(FP8).contiguous(), scale

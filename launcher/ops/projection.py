@@ -16,6 +16,8 @@ class Frozen:
     bias: Tensor | None
     adapted: tuple[tuple[int, int, int], ...]
     """For each adapter: its first output, the one after its last, and its rank."""
+    outputs: int | None = None
+    """Known if it is part of a block."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,14 @@ class Projection:
             return _Product.apply(self.frozen, gain, x, residual, self.down, None, *self.ups)
         x, downs = weighed(x, gain), self.down.split([rank for _, _, rank in self.frozen.adapted])
         low = torch.cat([torch.dropout(x, self.dropout, train=True) @ down.T for down in downs], -1)
+        return self.with_low(x, low, residual)
+
+    def with_low(self, x: Tensor, low: Tensor, residual: Tensor | None) -> Tensor:
+        """`low` is the product with `down`, which the caller has taken."""
         return _Product.apply(self.frozen, None, x, residual, None, low, *self.ups)
+
+    def without_adapters(self, x: Tensor) -> Tensor:
+        return _Product.apply(self.frozen, None, x, None, None, None)
 
 
 class _Product(torch.autograd.Function):

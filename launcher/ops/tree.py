@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -58,41 +57,12 @@ class Branch:
         return size_of(self.path) - self.length
 
 
-@dataclass(frozen=True)
-class VariableLengths:
-    """A tree as flash attention takes it: each branch with its own copy of its path."""
-
-    key_rows: Tensor | None  # [keys]; None if the keys are in place already
-    query_starts: Tensor  # [branches + 1] int32
-    key_starts: Tensor  # [branches + 1] int32
-    longest_query: int
-    longest_key: int
-
-
 class Tree:
     """One branch for each sequence that adds slots. Keys may have `past` rows before the slots' own."""
 
     def __init__(self, branches: list[Branch], past: int = 0) -> None:
         self.branches, self.past = branches, past
-        self._lengths: dict[torch.device, VariableLengths] = {}
 
     @cached_property
     def slots(self) -> int:
         return int(self.branches[-1].slots.stop)
-
-    def variable_lengths(self, device: torch.device) -> VariableLengths:
-        if device not in self._lengths:
-            queries, keys = [b.length for b in self.branches], [size_of(b.path) for b in self.branches]
-
-            rows = torch.from_numpy(indices(tuple(part for branch in self.branches for part in branch.path)))
-            starts = [
-                moved(torch.tensor([0, *accumulate(sizes)], dtype=torch.int32), device) for sizes in (queries, keys)
-            ]
-            self._lengths[device] = VariableLengths(
-                None if all(b.path == (b.slots,) for b in self.branches) else moved(rows, device),
-                starts[0],
-                starts[1],
-                max(queries),
-                max(keys),
-            )
-        return self._lengths[device]

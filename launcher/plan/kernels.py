@@ -8,23 +8,23 @@ from launcher.plan.facts import Hardware, ModelFacts
 from launcher.spec import JobSpec
 from launcher.spec.job import Packing, Stage, TrainPrecision
 
-Compiling = Literal["off", "on", "graphs"]
 MatrixForm = Literal["plain", "blocked", "fp8"]
 
 CPU_PIECE_TOKENS = 600
-# Compiling takes about a minute. The run's length is guessed from its products, at a rate that a GPU can hold.
-COMPILE_REPAYS_SECONDS, GPU_FLOPS, SHORTEST_STEP_SECONDS = 300, 3e14, 0.1
 
 
 @dataclass(frozen=True)
 class Kernels:
     fused: bool = False
-    """Our own decoder block stands in for the model's layers. Compiling and pieces apply to it alone."""
+    """Our own decoder block stands in for the model's layers. Triton, graphs and pieces apply to it alone."""
     _: KW_ONLY
     flash: bool = False
     wide_scores: bool = False
     """Without flash, compute attention in fp32. Only the probe sets this."""
-    compiling: Compiling = "off"
+    triton: bool = False
+    graph_tokens: int = 0
+    """Passes of up to this size are replayed as CUDA graphs, in `graph_bytes` of memory that is set aside."""
+    graph_bytes: int = 0
     matrices: MatrixForm = "plain"
     piece_tokens: int | None = None
     """Go forward and backward through a micro-batch in pieces of about this size."""
@@ -51,11 +51,9 @@ def choose_kernels(
     precision: TrainPrecision,
     *,
     fused: bool,
-    steps: int,
-    tokens: float,
     sharded: bool = False,
 ) -> Kernels:
-    """`tokens` is all that one rank computes in the run."""
+    """Without graphs, which take what memory a layout leaves."""
     flash = hardware.has_flash and precision != "fp32"
     if precision == "fp8" and not hardware.has_fp8:
         raise InputError('train.precision: "fp8" needs a GPU with FP8 units, such as an H100 or L40S. Use "bf16".')
@@ -65,17 +63,10 @@ def choose_kernels(
         blocked = can_block and model.has_anatomy and not model.trains_base and not sharded
         return Kernels(flash=flash, matrices="blocked" if blocked else "plain")
 
-    seconds = max(4 * model.total_parameters * tokens / GPU_FLOPS, SHORTEST_STEP_SECONDS * steps)
-    # On a CPU, compiled blocks are no faster. Without them, casting to FP8 costs more than it saves.
-    repays = not on_cpu and (seconds > COMPILE_REPAYS_SECONDS or precision == "fp8")
-    choices: dict[bool | str, Compiling] = {"auto": "on" if repays else "off", True: "on", False: "off"}
-    compiling = choices.get(spec.train.compile, "graphs")
-    if (
-        model.has_extras or model.quantised_parameters or model.layers_differ or spec.prune
-    ):  # each layer would be compiled on its own
-        compiling = "off"
+    # Layers that pruning has made unequal would each be compiled on their own.
+    triton = not on_cpu and spec.train.compile is not False and not model.layers_differ and not spec.prune
     # Pieces are back-propagated before the loss scale is applied, which fp16 cannot do without.
-    eager_cpu = on_cpu and compiling == "off" and precision != "fp16"
-    matrices: MatrixForm = "fp8" if precision == "fp8" else "blocked" if eager_cpu and can_block else "plain"
-    piece_tokens = CPU_PIECE_TOKENS if eager_cpu and spec.objective.sums_over_targets and not spec.prune else None
-    return Kernels(True, flash=flash, compiling=compiling, matrices=matrices, piece_tokens=piece_tokens)
+    in_pieces = on_cpu and precision != "fp16" and spec.objective.sums_over_targets and not spec.prune
+    matrices: MatrixForm = "fp8" if precision == "fp8" else "blocked" if can_block else "plain"
+    piece_tokens = CPU_PIECE_TOKENS if in_pieces else None
+    return Kernels(True, flash=flash, triton=triton, matrices=matrices, piece_tokens=piece_tokens)

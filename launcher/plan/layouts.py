@@ -10,7 +10,6 @@ from launcher.errors import InputError
 from launcher.plan.facts import DataFacts, Hardware, ModelFacts
 from launcher.plan.kernels import Kernels, choose_kernels, why_not_fused
 from launcher.plan.memory import Layout, Memory, MemoryModel
-from launcher.plan.schedule import Schedule
 from launcher.spec import JobSpec
 from launcher.spec.job import Offload, Stage
 
@@ -19,6 +18,7 @@ USABLE_MEMORY = 0.9
 FAST_PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
 SMALLEST_PASS_TOKENS = {"cpu": 256, "cuda": 2048}
 PIECED_PASS_TOKENS = 8192  # memory then depends on the pieces, not on the pass
+LAUNCH_BOUND_PRODUCTS = 8e11  # a layer's weights times a pass's tokens. Below it, an H100 is faster than Python
 SHARDINGS: list[tuple[Stage, Offload]] = [
     (0, "none"),
     (1, "none"),
@@ -39,10 +39,10 @@ class Choice:
     fits: bool
 
 
-def choose_layout(spec: JobSpec, job: MemoryModel, schedule: Schedule) -> Choice:
+def choose_layout(spec: JobSpec, job: MemoryModel) -> Choice:
     """The first that fits, or else the leanest."""
     choice = None
-    for choice in _choices(spec, job, schedule):
+    for choice in _choices(spec, job):
         if choice.fits:
             break
     if choice is None:
@@ -51,24 +51,14 @@ def choose_layout(spec: JobSpec, job: MemoryModel, schedule: Schedule) -> Choice
     return choice
 
 
-def _choices(spec: JobSpec, job: MemoryModel, schedule: Schedule) -> Iterator[Choice]:
+def _choices(spec: JobSpec, job: MemoryModel) -> Iterator[Choice]:
     model, data, hardware = job.model, job.data, job.hardware
     step_tokens = math.ceil(spec.train.batch_size / hardware.ranks) * data.longest
-    run_tokens = data.tokens * (1 - data.shared) * schedule.steps / schedule.steps_per_epoch / hardware.ranks
     for layout in _layouts(spec, model, data, hardware):
         fused = not why_not_fused(spec, model, job.packing, layout.stage)
         if job.precision == "fp8" and not fused:
             continue
-        best = choose_kernels(
-            spec,
-            model,
-            hardware,
-            job.precision,
-            fused=fused,
-            steps=schedule.steps,
-            tokens=run_tokens,
-            sharded=layout.stage == 3,
-        )
+        best = choose_kernels(spec, model, hardware, job.precision, fused=fused, sharded=layout.stage == 3)
         best = replace(best, recompute_layers=layout.recompute_layers)
         tokens = max(layout.micro_batch_tokens, data.longest)
         if best.piece_tokens:
@@ -77,7 +67,24 @@ def _choices(spec: JobSpec, job: MemoryModel, schedule: Schedule) -> Iterator[Ch
                 layout = replace(layout, micro_batch_tokens=PIECED_PASS_TOKENS)
         for kernels in [best, replace(best, matrices="plain")] if best.matrices == "blocked" else [best]:
             memory = job.estimate(layout, kernels, min(tokens, step_tokens))
-            yield Choice(layout, kernels, memory, memory.total_bytes <= USABLE_MEMORY * hardware.memory_bytes)
+            spare = USABLE_MEMORY * hardware.memory_bytes - memory.total_bytes
+            kernels = _with_graphs(spec, job, layout, kernels, min(tokens, step_tokens), spare)
+            yield Choice(layout, kernels, replace(memory, graphs_bytes=kernels.graph_bytes), spare >= 0)
+
+
+def _with_graphs(
+    spec: JobSpec, job: MemoryModel, layout: Layout, kernels: Kernels, tokens: int, spare_bytes: float
+) -> Kernels:
+    """For the passes that would wait for Python, as far as half the memory that is left goes."""
+    model, wanted = job.model, spec.train.compile
+    is_plain = not (model.has_extras or layout.recompute_layers or spec.objective.reads_in_segments)
+    if wanted is True or not (kernels.triton and kernels.flash and is_plain) or spec.method.root_length:
+        return kernels
+    if wanted == "auto":
+        tokens = min(tokens, round(LAUNCH_BOUND_PRODUCTS * model.layers / model.total_parameters))
+    while tokens and (size := job.layers_bytes(layout, kernels, tokens + tokens // 8 + 64)) > spare_bytes / 2:
+        tokens = tokens * 3 // 4
+    return replace(kernels, graph_tokens=tokens, graph_bytes=size) if tokens else kernels
 
 
 def _shardings(spec: JobSpec, model: ModelFacts, hardware: Hardware) -> list[tuple[Stage, Offload]]:

@@ -30,6 +30,7 @@ class Memory:
     optimizer_bytes: int
     activations_bytes: int
     runtime_bytes: int
+    graphs_bytes: int = 0
 
     @property
     def total_bytes(self) -> int:
@@ -70,10 +71,10 @@ class MemoryModel:
         if layout.stage == 3:
             gathered = 2 * 4 * model.largest_module_parameters
             weights = gathered + (0 if on_host == "all" else weights // ranks)
-        activations = FRAGMENTATION[device] * self._layers(layout, kernels, tokens) + self._head(tokens)
-        return Memory(weights, gradients, optimizer, round(activations), RUNTIME_BYTES[device])
+        activations = self.layers_bytes(layout, kernels, tokens) + self._head(tokens)
+        return Memory(weights, gradients, optimizer, activations, RUNTIME_BYTES[device])
 
-    def _layers(self, layout: Layout, kernels: Kernels, tokens: int) -> float:
+    def layers_bytes(self, layout: Layout, kernels: Kernels, tokens: int) -> int:
         """What the layers keep for the backward pass."""
         model, longest = self.model, self.data.longest
         values: float = model.layer_inputs + model.layer_outputs
@@ -92,7 +93,8 @@ class MemoryModel:
         if self.precision != "fp32" and layout.stage < 3 and not kernels.fused:  # autocast's copies of the weights
             layer += 2 * model.trainable_parameters / max(1, model.layers)
         kept_layers = min(model.layers, model.layers - layout.recompute_layers + 1)
-        return kept_layers * layer + layout.recompute_layers * tokens * 4 * model.width
+        kept_bytes = kept_layers * layer + layout.recompute_layers * tokens * 4 * model.width
+        return round(FRAGMENTATION[self.hardware.device] * kept_bytes)
 
     def _head(self, tokens: int) -> int:
         model, device = self.model, self.hardware.device
@@ -100,6 +102,5 @@ class MemoryModel:
             logits = tokens * (8 + 3 * self._value_bytes)
         else:  # a CPU has only a few rows in fp32 at a time
             logits = min(tokens, LOSS_CHUNK_TARGETS[device]) * (self._value_bytes + (0 if device == "cpu" else 8))
-        return model.vocabulary * (
-            logits + 10 * model.width * model.trains_base
-        )  # the head's gradient, as it is summed
+        gradient = 10 * model.width * model.trains_base  # the head's, as it is summed
+        return model.vocabulary * (logits + gradient)

@@ -106,10 +106,10 @@ def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardw
     job = MemoryModel(
         model, data, hardware, precision, packing, spec.model.quantize, spec.optimizer.type == "adafactor"
     )
-    choice = choose_layout(spec, job, schedule)
+    choice = choose_layout(spec, job)
     layout = choice.layout
     reasons["fused"] = why_not_fused(spec, model, packing, layout.stage) or "it fits this model and method"
-    reasons["compiling"] = "only where it repays its time" if spec.train.compile == "auto" else FROM_SPEC
+    reasons["graph_tokens"] = "passes too small to keep a GPU busy" if spec.train.compile == "auto" else FROM_SPEC
 
     for name, setting, reason in [
         ("stage", zero.stage, "the lowest that fits"),
@@ -129,7 +129,7 @@ def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardw
         )
     usual = 2 * data.tokens // data.examples
     if data.longest > 2 * usual:
-        without = choose_layout(spec, replace(job, data=replace(data, longest=usual)), schedule)
+        without = choose_layout(spec, replace(job, data=replace(data, longest=usual)))
         if (without.fits, without.layout) != (choice.fits, layout):
             notes.append(
                 f"A few long examples, of up to {data.longest:,} tokens, force a slower layout. To leave them out, set "

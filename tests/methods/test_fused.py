@@ -21,16 +21,14 @@ from launcher.models.families import family_of
 from launcher.models.network import Network
 from launcher.models.paths import PackedPath
 from launcher.models.probe import Probe, probe_batch
-from launcher.ops import block
-from launcher.ops import loss as loss_ops
 from launcher.plan.kernels import Kernels
 from launcher.spec.methods import LoraSpec
 from tests.support import oracle, tiny
+from tests.support.devices import DEVICES, flash_kernels
 from tests.support.oracle import sequence_loss
 from tests.support.trees import prefix_trees
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3", "phi3"]
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SEQUENCES = [TokenSequence.of([*range(5, 25), *range(30 + n % 2, 50)], list(range(60 + n, 90))) for n in range(5)]
 ALIGNED = {"hidden_size": 64, "intermediate_size": 96}  # for flash attention and FP8
 
@@ -151,7 +149,7 @@ def test_bf16_is_within_twice_the_stock_models_own_rounding(name, fused, device)
     cpu = Kernels(
         fused, matrices="blocked" if torch.ops.mkldnn._is_mkldnn_bf16_supported() else "plain", piece_tokens=40
     )
-    found = our_gradient(network, SEQUENCES, cpu if device == "cpu" else Kernels(fused, flash=True))[1]
+    found = our_gradient(network, SEQUENCES, cpu if device == "cpu" else Kernels(fused, flash=True, triton=fused))[1]
     assert (found - exact).norm() <= 2 * (stock - exact).norm()
 
 
@@ -160,45 +158,71 @@ def test_fp8_is_close_in_training_and_off_in_scoring(device):
     if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("no FP8 units")
     network = ours("llama", torch.bfloat16, device, ALIGNED | {"initializer_range": 0.05})
-    expected = our_gradient(network, SEQUENCES, Kernels(True))
+    kernels = Kernels(True, triton=device == "cuda")
+    expected = our_gradient(network, SEQUENCES, kernels)
     with torch.no_grad():
         scored = network.loss(pack(SEQUENCES))
-    found = our_gradient(network, SEQUENCES, Kernels(True, matrices="fp8"))
+    found = our_gradient(network, SEQUENCES, replace(kernels, matrices="fp8"))
     assert 0.02 < (found[1] - expected[1]).norm() / expected[1].norm() < 0.2
     with torch.no_grad():
         assert network.loss(pack(SEQUENCES)) == scored
 
 
-@pytest.mark.parametrize(("name", "matrices"), [("llama", "plain"), ("gemma3", "plain"), ("llama", "fp8")])
-def test_each_half_traces_as_one_graph_and_padding_to_a_bucket_changes_nothing(monkeypatch, name, matrices):
-    traced = block.halves("on", backend="aot_eager", fullgraph=True)
-    monkeypatch.setattr("launcher.methods.fused.halves", lambda how: block.halves(how) if how == "off" else traced)
-    monkeypatch.setattr(
-        "launcher.ops.loss._kernel",
-        lambda _, eager=loss_ops._loss_in_place: torch.compile(
-            eager, backend="aot_eager", fullgraph=True, dynamic=True
-        ),
-    )
-    network = ours(name, changes=ALIGNED | {"head_dim": 16})
-    found = our_gradient(network, SEQUENCES, Kernels(True, matrices=matrices, compiling="graphs"))
-    with torch.compiler.set_stance("fail_on_recompile"):
-        our_gradient(network, [*SEQUENCES, TokenSequence.of([], list(range(100, 300)))])
-    monkeypatch.undo()
-    assert_same(
-        found, our_gradient(network, SEQUENCES, Kernels(True, matrices=matrices)), 1e-2 if matrices == "fp8" else 1e-4
-    )
-    torch.compiler.reset()
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "changes", "lora"),
+    [
+        *((name, {}, {}) for name in ("qwen3", "gemma2", "gemma3")),
+        ("phi3", {"partial_rotary_factor": 0.5}, {}),
+        ("llama", {"intermediate_size": 530, "mlp_bias": True}, {}),
+        ("qwen2", {}, {"targets": ["up_proj", "down_proj"]}),
+        ("mistral", {}, {"targets": ["q_proj", "gate_proj", "up_proj"]}),
+    ],
+)
+def test_triton_kernels_give_pefts_gradients(device, name, changes, lora):
+    network = ours(name, device=device, changes=changes, **lora)
+    expected = peft_gradient(name, network, SEQUENCES, changes=changes)
+    assert_same(our_gradient(network, SEQUENCES, Kernels(True, triton=True)), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_replayed_passes_of_several_sizes_equal_eager_ones_while_the_weights_change(monkeypatch, device, name):
+    if device == "cpu":  # which has no graphs, and fills up rows all the same
+        monkeypatch.setattr("launcher.methods.fused.Replays", lambda *_: lambda _, function, *inputs: function(*inputs))
+    network = ours(name, torch.float16, device, ALIGNED | {"head_dim": 16}, modules_to_save="embed_tokens")
+    kernels = Kernels(True, flash=True, triton=device == "cuda")
+    paths = [FusedPath(network.family, replace(kernels, graph_tokens=n, graph_bytes=1 << 24)) for n in (0, 1000)]
+    unshared = [TokenSequence.of([n], list(range(40, 60 + n))) for n in range(3)]
+    for sequences in [SEQUENCES, SEQUENCES[:2], unshared, SEQUENCES[1:], unshared[::-1], SEQUENCES]:
+        results = []
+        for path in paths:
+            network.take(path)
+            with flash_kernels(device):
+                results.append(our_gradient(network, sequences))
+        assert_same(*results, 0.01)
+        for layer in lora_layers(network.model).values():
+            layer.lora_B.data.normal_(std=0.01)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("compiling", ["on", "graphs"])
-def test_compiled_blocks_equal_eager_ones_over_passes_of_several_sizes(compiling):
-    network = ours("llama", torch.bfloat16, "cuda", ALIGNED)
-    passes, kernels = [SEQUENCES, SEQUENCES[:2]] * 3, Kernels(True, flash=True)
-    expected = [our_gradient(network, sequences, kernels) for sequences in passes]
-    network.take(FusedPath(network.family, replace(kernels, compiling=compiling)))
-    for sequences, wanted in zip(passes, expected, strict=True):
-        assert_same(our_gradient(network, sequences), wanted, 0.08)
+def test_two_passes_before_one_backward_pass_do_not_share_a_recording():
+    network, results = ours("llama", torch.float16, "cuda", ALIGNED), []
+    for tokens in (0, 1000):
+        network.take(FusedPath(network.family, Kernels(True, flash=True, triton=True, graph_tokens=tokens)))
+        loss = sum(network(lambda network, n=n: network.loss(pack(SEQUENCES[n : n + 2]))) for n in range(2)) / 100
+        results.append((loss.item(), gradient(loss, network.model)))
+    assert_same(*results, 0.01)
+
+
+@pytest.mark.gpu
+def test_a_replayed_pass_draws_its_dropout_from_the_seed():
+    network, losses = ours("llama", torch.float16, "cuda", ALIGNED, dropout=0.5).train(), []
+    network.take(FusedPath(network.family, Kernels(True, flash=True, triton=True, graph_tokens=1000)))
+    for seed in (0, 1, 0):
+        torch.manual_seed(seed)
+        losses.append(our_gradient(network, SEQUENCES)[0])
+    assert losses[0] == losses[2] != losses[1]
 
 
 def probed(network, kernels):

@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 from launcher.data.batch import pack
 from launcher.data.example import TokenSequence
 from launcher.ops import attention
-from launcher.ops.attention import AttentionOptions, flash_attention, tree_attention
-from launcher.ops.block import bucket
+from launcher.ops.attention import AttentionOptions, tree_attention
+from launcher.ops.flash import flash_attention, lengths_of
 from launcher.ops.loss import LogitTransform, cross_entropy_sum
+from launcher.ops.replay import bucket
 from launcher.ops.tree import indices
 from launcher.plan.kernels import Kernels
+from tests.support.devices import DEVICES, flash_kernels
 from tests.support.trees import prefix_trees
 
 WINDOWS = st.sampled_from([None, 1, 2, 7, 130, 200])
@@ -75,25 +77,27 @@ def test_what_attention_keeps_grows_linearly():
     assert kept_bytes(4096) <= 2 * kept_bytes(2048)
 
 
-def documented_kernel(query, key, value, query_starts, key_starts, longest_query, longest_key, *, scale, window_size):
-    """What torch documents of `varlen_attn`, which runs only on a GPU, in the signature of torch 2.11."""
-    assert query_starts.dtype == key_starts.dtype == torch.int32
-    assert (longest_query, longest_key, window_size[1]) == (query_starts.diff().max(), key_starts.diff().max(), 0)
-    outputs = []
-    sizes = query_starts.diff().tolist(), key_starts.diff().tolist()
-    for q, k, v in zip(query.split(sizes[0]), key.split(sizes[1]), value.split(sizes[1]), strict=True):
-        mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
-        mask = mask if window_size[0] < 0 else mask.triu(len(k) - len(q) - window_size[0])
-        outputs.append(F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), mask, scale=scale))
-    return torch.cat(outputs, 1).transpose(0, 1)
+@pytest.mark.parametrize("device", DEVICES)
+@settings(max_examples=15)
+@given(sequences=prefix_trees(most_new=300), window=WINDOWS, filled=st.booleans())
+def test_flash_attention_also_on_a_row_that_is_filled_up(device, sequences, window, filled):
+    batch = pack(sequences)
+    inputs, slots = inputs_for(batch, torch.float16, device), len(batch.tokens)
+    lengths = lengths_of(batch.tree, torch.device(device), bucket(slots) if filled else None)
+    rows = [F.pad(x, (0, 0, 0, 0, 0, (bucket(slots) - slots) * filled), value=1) for x in inputs]
+    expected = dense_attention(*(x.double() for x in inputs), batch, AttentionOptions(0.25, window))
+    with flash_kernels(device):
+        found = flash_attention(*rows, lengths, 0.25, window, causal=True)
+        assert found.isfinite().all()
+        assert_same_with_gradients(found[:slots], expected, inputs, 2e-2)
 
 
-@given(prefix_trees(), WINDOWS)
-def test_the_layout_for_flash_attention(sequences, window):
-    batch, options = pack(sequences), AttentionOptions(0.3, window)
-    inputs = inputs_for(batch)
-    found = flash_attention(*inputs, batch.tree, options, documented_kernel)
-    assert_same_with_gradients(found, dense_attention(*inputs, batch, options), inputs)
+@pytest.mark.parametrize("device", DEVICES)
+def test_long_rows_of_one_length_attend_as_a_batch(device):
+    batch = pack(TokenSequence.of([], [first] * 1026) for first in range(2))
+    inputs, options = inputs_for(batch, torch.float16, device), AttentionOptions(0.25)
+    found = tree_attention(*inputs, batch.tree, options, Kernels(flash=True))
+    assert_same_with_gradients(found, dense_attention(*(x.double() for x in inputs), batch, options), inputs, 2e-2)
 
 
 @pytest.mark.gpu
@@ -108,14 +112,17 @@ def test_attention_on_a_gpu(sequences, window, flash):
     )
 
 
-@pytest.mark.parametrize("targets", [1, 17, 1100])
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("targets", "words", "triton"), [(1, 50, False), (17, 50, False), (1100, 50, False), (9, 9001, True)]
+)
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 3.0), LogitTransform(40.0)], ids=str)
-def test_the_chunked_loss_equals_cross_entropy(targets, transform):
+def test_the_chunked_loss_equals_cross_entropy(device, targets, words, triton, transform):
     torch.manual_seed(0)
-    shapes = [(targets, 8), (50, 8), (targets, 2), (50, 2), (50,)]
-    x, weight, low, up, bias = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    labels = torch.randint(50, (targets,))
-    found = cross_entropy_sum([(x, weight), (low, up)], bias, labels, transform, torch.float32) / targets
+    shapes = [(targets, 8), (words, 8), (targets, 2), (words, 2), (words,)]
+    x, weight, low, up, bias = inputs = [torch.randn(shape, requires_grad=True, device=device) for shape in shapes]
+    labels = torch.randint(words, (targets,), device=device)
+    found = cross_entropy_sum([(x, weight), (low, up)], bias, labels, transform, torch.float32, triton=triton) / targets
     expected = F.cross_entropy(transform(x @ weight.T + low @ up.T + bias), labels)
     assert_same_with_gradients(found, expected, inputs, 1e-4)
 
