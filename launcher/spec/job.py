@@ -35,6 +35,7 @@ Offload = Literal["none", "optimizer", "all"]
 BuiltInTemplate = Literal["chatml", "plain"]
 Packing = Literal["packed", "padded", "single"]
 _AS_JSON = {"True": "true", "False": "false", "None": "null"}
+_FLAGS = {"yes": True, "on": True, "no": False, "off": False}
 
 
 class ModelSpec(Section):
@@ -77,6 +78,12 @@ class ModelSpec(Section):
         if not all(equals for _, equals, _ in pairs):
             raise ValueError('needs keys with values, as in "n_layer=2,n_head=4"')
         return {key.strip(): json_or_text(_AS_JSON.get(text.strip(), text.strip())) for key, _, text in pairs}
+
+    @field_validator("config_overrides")
+    @classmethod
+    def _flags(cls, overrides: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        """A config would take the text "no" for true."""
+        return {key: _FLAGS.get(str(value).lower(), value) for key, value in overrides.items()}
 
     @property
     def changes(self) -> list[str]:

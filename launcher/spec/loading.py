@@ -97,11 +97,11 @@ def _apply(fields: dict[str, Any], override: str) -> None:
 
 def _spelt_out(keys: list[str], value: Any) -> Any:
     """Undo the short forms that the spec allows, so that an override can reach inside them."""
-    if keys in SOURCE_LISTS and not isinstance(value, list):
+    if keys in (*SOURCE_LISTS, ["trackers"]) and not isinstance(value, list):
         return [value] if value else []
     if isinstance(value, str) and keys[:-1] in SOURCE_LISTS:
         return {"path": value}
-    if isinstance(value, str) and keys in (["method"], ["objective"]):
+    if isinstance(value, str) and (keys in (["method"], ["objective"]) or keys[:-1] == ["trackers"]):
         return {"type": value}
     return {} if value is None else value
 

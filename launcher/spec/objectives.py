@@ -9,7 +9,7 @@ from launcher.spec.section import Count, Natural, Positive, Section, as_list, wi
 
 
 def _as_texts(value: Any) -> Any:
-    """YAML reads `0`, `true` and `no` as other things than text."""
+    """A label may be written as a number or a flag."""
 
     def text(item: Any) -> Any:
         return str(item).lower() if isinstance(item, bool) else str(item) if isinstance(item, int | float) else item

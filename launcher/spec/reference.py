@@ -16,6 +16,7 @@ INTRODUCTION = """# The spec
 A job is one JSON or YAML file. `model.name`, `data.train` and `output_dir` are required, and an unknown key is an
 error. Relative paths start at the working directory. `--set field=value` overrides a field on any command: the value
 is JSON or plain text, and a list's item is named by its number, as in `--set data.train.0.limit=100`.
+In YAML, `no`, `007` and `12:00:00` are text where the field takes text.
 `zerolora schema` prints the JSON schema.
 
 `make generated` writes this page.

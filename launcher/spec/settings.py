@@ -1,6 +1,7 @@
 """Reading the settings files that people type."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,9 @@ from launcher.errors import InputError
 JSON_RULES = "JSON has no single quotes, comments or trailing commas"
 MOST_BYTES = 1 << 20
 MOST_VALUES = 100_000  # YAML aliases can multiply a small file without bound
+# PyYAML follows YAML 1.1, in which no is false, 0123 is 83, 12:00:00 is 43200 and a day is no text. These stay text,
+# and a field that takes a flag, a number or a date converts them.
+_TEXT = re.compile(r"yes|no|on|off|[-+]?0\d[\d_]*|[-+]?\d[\d_]*:.*|\d{4}-.*", re.IGNORECASE)
 
 
 def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -22,6 +26,11 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 def _parse_yaml(text: str) -> Any:
     import yaml
+
+    class Loader(yaml.SafeLoader):
+        def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+            is_text = kind is yaml.ScalarNode and _TEXT.fullmatch(value)
+            return self.DEFAULT_SCALAR_TAG if is_text else super().resolve(kind, value, implicit)
 
     def check(node: yaml.Node, seen: int) -> int:
         if seen > MOST_VALUES:
@@ -37,7 +46,7 @@ def _parse_yaml(text: str) -> Any:
     try:
         if root := yaml.compose(text, yaml.SafeLoader):
             check(root, 0)
-        return yaml.safe_load(text)
+        return yaml.load(text, Loader)
     except yaml.YAMLError as error:
         raise ValueError(" ".join(str(error).replace('in "<unicode string>",', "at").split())) from None
 

@@ -59,15 +59,34 @@ def test_files_that_cannot_be_read(tmp_path, name, text, cause):
         load_spec(tmp_path / name)
 
 
+def test_yaml_words_times_and_codes_mean_what_their_field_takes(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "model: {name: a/b, template_date: 2024-01-02, config_overrides: {use_cache: no}}\n"
+        "data: {train: {path: a.csv, where: {country: [NO, SE], zip: 0123, day: 2024-01-02, done: true}}}\n"
+        "objective: {type: classification, verbalizers: [no, yes]}\n"
+        "train: {shuffle: no, compile: off, tf32: Yes, seed: 010}\n"
+        "launch: {slurm: {time: 12:00:00}}\n"
+        "output_dir: run"
+    )
+    spec = load_spec(tmp_path / "a.yaml")
+    assert (spec.launch.slurm.time, spec.objective.verbalizers) == ("12:00:00", ["no", "yes"])
+    assert spec.data.train[0].where == {"country": ["NO", "SE"], "zip": "0123", "day": "2024-01-02", "done": True}
+    assert (spec.train.shuffle, spec.train.compile, spec.train.tf32, spec.train.seed) == (False, False, True, 10)
+    assert (spec.model.template_date.day, spec.model.config_overrides) == (2, {"use_cache": False})
+
+
 def test_overrides_reach_into_short_forms_and_fill_the_output_folder():
     overrides = [
         "data.train.0.limit=3",
         "data.eval=a=b.json",
+        "trackers=wandb",
+        "trackers.0.project=mine",
         'method.targets=["q"]',
         "output_dir=r/{model.name}-{optimizer.lr}-{train.epochs}",
     ]
     spec = load_spec(LEAST, overrides)
     assert (spec.data.train[0].limit, spec.data.eval[0].label, spec.method.targets) == (3, "a=b", ["q"])
+    assert spec.trackers[0].project == "mine"
     assert spec.output_dir == str(Path.cwd() / "r" / "model-0.0002-1")
 
 
