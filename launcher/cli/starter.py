@@ -8,10 +8,11 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.errors import InputError, suggest
+from launcher.errors import InputError, listing, suggest
 from launcher.files import read_json
 from launcher.spec import load_spec
 from launcher.spec.loading import check_files, overridden
+from launcher.spec.objectives import ClassificationSpec
 from launcher.spec.schema import json_schema
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 SCHEMA = "zerolora.schema.json"
 FEWEST_TO_HOLD_OUT, MOST_HELD_OUT = 20, 500
 SMALL_EXAMPLES = 2000  # below this, one epoch at the usual batch size is too few steps to learn from
+SHOWN_CLASSES = 30
 Fields = dict[str, Any]
 
 
@@ -141,6 +143,8 @@ def _described(inputs: "Inputs") -> list[str]:
     used = [f'"{old}" as its {new}' for old, new in cached.source.renamed.items() if not new.startswith("unused ")]
     unused = [name.removeprefix("unused ") for name in cached.summary["unused_columns"]]
     notes = [f"The format is {cached.summary['format']}{', with ' * bool(used)}{' and '.join(used)}."]
+    if isinstance(objective := inputs.spec.objective, ClassificationSpec):
+        notes.append(f"The {len(objective.names):,} classes are {listing(objective.names, SHOWN_CLASSES)}.")
     return notes + [f"These columns are not trained on: {', '.join(unused)}."] * bool(unused)
 
 

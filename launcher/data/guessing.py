@@ -7,10 +7,10 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
-from launcher.data.formats import FORMATS, choose_format, is_usable
+from launcher.data.formats import FORMATS, SeveralFormats, choose_format, is_usable
 from launcher.data.formats.documents import Documents
 from launcher.data.readers import Reader
-from launcher.data.rows import Row, RowError
+from launcher.data.rows import Row
 from launcher.errors import InputError, listing, suggest
 from launcher.spec.data import Source, plain
 
@@ -64,7 +64,7 @@ def source_settings(source: Source, given: Roles, *, classifying: bool) -> dict[
     """The fields that make the source readable. There are none if it is as it stands, and no role is given."""
     rows = _sample(source, given)
     columns = [
-        Column(name, [str(cell) for row in rows if str(cell := row.cells.get(name) or "").strip()])
+        Column(name, [str(cell) for row in rows if (cell := row.cells.get(name)) is not None and str(cell).strip()])
         for name in dict.fromkeys(name for row in rows for name in row.cells)
     ]
     if given == Roles() and _is_known(source, rows[0], columns, classifying=classifying):
@@ -101,9 +101,9 @@ def _is_known(source: Source, first: Row, columns: list[Column], *, classifying:
         return True
     try:
         kind = choose_format(source, first, "classification" if classifying else None)
-    except InputError as error:
-        if isinstance(error, RowError) and "fit both" in error.problem:
-            raise
+    except SeveralFormats:
+        raise
+    except InputError:
         return False
     return kind is not Documents or not any(column.rank((_ANSWER[0], *_LABEL[:1])) is not None for column in columns)
 

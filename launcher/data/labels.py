@@ -1,5 +1,6 @@
 """The classes of a classification job: finding them in the data, and naming them."""
 
+import re
 from collections import Counter
 from decimal import Decimal, InvalidOperation
 
@@ -7,6 +8,8 @@ from launcher.errors import InputError, listing
 from launcher.spec.objectives import ClassificationSpec
 
 MOST_CLASSES = 10_000
+_CELL_ERROR = re.compile(r"#(n/a|name\?|(value|ref|div/0|num|null)!)")
+_NO_NUMBER = re.compile(r"#.*|n/?a|nan|null|none|-?inf(inity)?|[-?]+")
 
 
 def _number(label: str) -> Decimal | None:
@@ -28,6 +31,14 @@ def distinct(spellings: Counter[str]) -> list[str]:
     for spelling, _ in spellings.most_common():
         labels.setdefault(key := label_key(spelling), spelling.strip() if _number(key) is None else key)
     return [labels[key] for key in sorted(labels, key=lambda key: (_number(key) is None, _number(key) or 0, key))]
+
+
+def without_gaps(labels: list[str]) -> list[str]:
+    """Less the marks for a missing value: a spreadsheet's errors, and among numbers also `NaN`, `n/a` and the like."""
+    others = [label for label in labels if not _NO_NUMBER.fullmatch(label_key(label))]
+    if len(others) > 1 and None not in map(_number, others):
+        return others
+    return [label for label in labels if not _CELL_ERROR.fullmatch(label_key(label))]
 
 
 def by_label(field: str, given: list[str] | dict[str, str], found: list[str]) -> dict[str, str]:

@@ -106,7 +106,7 @@ def _hub_dataset(source: Source) -> tuple[str, Any]:
 def read_prompts(path: Path, usable: Callable[[Row], bool], renamed: Mapping[str, str]) -> list[str] | list[Row]:
     """The lines of a text file, or the rows of any other. Those may have the training file's columns, or the new."""
     source = Source(path=str(path))
-    if path.suffix.lower() == ".txt":
+    if path.name.lower().removesuffix(".gz").endswith(".txt"):
         with (data := DataFile(path, source, bool)).text() as file:
             return [line.rstrip("\n") for line in data.lines(file) if line.strip()]
 

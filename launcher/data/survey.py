@@ -8,7 +8,7 @@ from itertools import islice
 from launcher.data.example import ModelKind
 from launcher.data.formats import choose_format, format_named, is_usable
 from launcher.data.formats.classification import label_of
-from launcher.data.labels import MOST_CLASSES, distinct, with_labels
+from launcher.data.labels import MOST_CLASSES, distinct, with_labels, without_gaps
 from launcher.data.readers import Reader
 from launcher.data.rows import Row, RowError
 from launcher.data.tokenising import MOST_ERRORS
@@ -47,9 +47,10 @@ def resolved_objective(
     found: Counter[str] = Counter()
     for source in spec.data.train if not isinstance(objective.labels, dict) else ():
         found.update(_label_counts(source))
-    if not found and not isinstance(objective.labels, dict):
+    labels = without_gaps(distinct(found))
+    if not labels and not isinstance(objective.labels, dict):
         raise InputError('data.train has no row with a "label". Name that column so, with the source\'s "columns".')
-    return with_labels(objective.model_copy(update={"scorer": scorer}), distinct(found), known_labels)
+    return with_labels(objective.model_copy(update={"scorer": scorer}), labels, known_labels)
 
 
 def _reader(source: Source) -> Reader:

@@ -24,7 +24,7 @@ from launcher.data.workers import in_chunks
 from launcher.errors import InputError
 from launcher.files import write_json
 from launcher.reports.logs import PLAIN_LINE_SECONDS, console
-from launcher.spec.data import NaturalInstructionsSpec
+from launcher.spec.data import NaturalInstructionsSpec, plain
 from launcher.spec.objectives import AnyObjective
 
 SUMMARY, TOKENS, INDEX_FILE, REJECTED = "summary.json", "tokens.arrow", "index.bin", "rejected.jsonl"
@@ -123,7 +123,8 @@ def _as_column(values: np.ndarray, starts: np.ndarray) -> Any:
 
 def _unused(format_: Format, first: Row) -> list[str]:
     """The first row's columns that the format never looks at."""
-    unread = dict.fromkeys(name for name, cell in first.cells.items() if cell and name not in format_.source.where)
+    filters = {*map(plain, format_.source.where)}
+    unread = dict.fromkeys(name for name, cell in first.cells.items() if cell and plain(name) not in filters)
 
     class Watched(Row):
         def get(self, column: str) -> Any:

@@ -49,6 +49,11 @@ def template_parts(template: str) -> list[tuple[str, str | None]]:
     return [(text, column) for text, column, _, _ in parts]
 
 
+def template_columns(template: str) -> list[str]:
+    """Each once."""
+    return list(dict.fromkeys(column for _, column in template_parts(template) if column))
+
+
 class Template(Section):
     prompt: str
     """The prompt, with columns in braces: `Q: {question}\\nA:`."""

@@ -94,6 +94,27 @@ def test_data_in_a_format_is_left_as_it_is_and_trains(format_, row, init, zerolo
     assert zerolora("train", "job.json").returncode == 0
 
 
+@pytest.mark.parametrize(
+    ("labels", "classes", "dropped"),
+    [
+        (["1", "0", "NaN", "1", "n/a", "0"], "2 classes are 0, 1.", 2),
+        (["good", "bad", "#VALUE!", "none"], "3 classes are bad, good, none.", 1),
+    ],
+)
+def test_a_mark_for_a_missing_label_is_no_class(init, zerolora, labels, classes, dropped):
+    shown = init([["Review", "Sentiment"], *([ASKED.format(n), label] for n, label in enumerate(labels))]).stdout
+    assert classes in shown and f"leaves out {dropped} of the rows" in shown
+    command = ["preview", "job.json", "--set", "data.on_invalid=error"]
+    assert f'line 4: the label "{labels[2]}" is not one of' in zerolora(*command).stderr
+    listed = {"type": "classification", "labels": sorted({*labels})}
+    assert zerolora(*command, "--set", f"objective={json.dumps(listed)}").returncode == 0
+
+
+def test_labels_are_found_in_a_file_that_is_sorted_by_them(init):
+    tiny.write_rows(Path("a.jsonl"), [{"Review": ASKED.format(n), "Class": int(n > 500)} for n in range(510)])
+    assert "2 classes are 0, 1." in init([], "--data", "a.jsonl").stdout
+
+
 def test_an_encoder_classifies(init):
     assert init(tickets(4), model="bert").returncode == 0
     assert written()["data"]["train"][0]["columns"] == {"Customer Message": "text", "Category": "label"}

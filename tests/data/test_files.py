@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from launcher import InputError
 from launcher.data import workers
 from launcher.data.containers import base, json_rows
-from launcher.data.readers import Reader
+from launcher.data.readers import Reader, read_prompts
 from launcher.spec.data import DataSpec
 from tests.support import tiny
 from tests.support.sources import prompter_for, read, texts
@@ -72,6 +72,8 @@ def saved(folder, name, content):
         ("a.csv", table([{"": 0, **row, "m": "text"} for row in ROWS], ("", "prompt", "completion", "modality"))),
         ("a.csv", "Text,\n" + table()),
         ("a.csv", table(ROWS[:1]) + table(ROWS[1:])),
+        ("a.csv", 'prompt, completion\n"café\u2028a, ""b""", "one\ntwo"\nb;, three'),
+        ("a.csv", '"id", "prompt", "completion"\n1, "café\u2028a, ""b""", "one\ntwo"\n2, "b;", "three"'),
     ],
 )
 def test_variants_give_the_same_examples(tmp_path, name, content):
@@ -86,6 +88,32 @@ def test_any_cells_survive_a_csv_writer(cells, delimiter):
     with tempfile.TemporaryDirectory() as folder:
         path = saved(Path(folder), "a.csv", table([dict(enumerate(pair)) for pair in cells], delimiter=delimiter))
         assert texts(path) == [f"<s>{prompt}[{answer}</s>]" for prompt, answer in cells]
+
+
+def test_a_table_of_one_column_needs_no_quotes_around_its_commas(tmp_path):
+    path = saved(tmp_path, "a.csv", "prompt\nwell, go\nfar\n")  # as Excel saves it where cells end in semicolons
+    assert [row.text("prompt") for row in read_prompts(path, lambda row: row.has(["prompt"]), {})] == [
+        "well, go",
+        "far",
+    ]
+
+
+def test_one_column_keeps_its_quoted_lines_together_and_a_title_is_no_column(tmp_path):
+    assert texts(saved(tmp_path, "a.csv", 'text\n"a, b; c\nd, e; f"\ng\nh; i')) == [
+        f"<s>[{text}</s>]" for text in ("a, b; c\nd, e; f", "g", "h; i")
+    ]
+    with pytest.raises(InputError, match="it has 2 cells"):
+        texts(saved(tmp_path, "b.csv", "Text\nFrage,Antwort\na,b\nc,d"))
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.TXT.gz"])
+def test_each_line_of_a_text_file_is_a_prompt(tmp_path, name):
+    assert read_prompts(saved(tmp_path, name, "\ufeffwell, go\r\n\r\nfar"), bool, {}) == ["well, go", "far"]
+
+
+def test_a_template_strips_a_column_in_any_letter_case(tmp_path):
+    template = {"prompt": "{Q}", "completion": "{A}", "strip": "a"}
+    assert texts(saved(tmp_path, "a.csv", "q,a\ngo , far \n"), template=template) == ["<s>go [far</s>]"]
 
 
 def test_a_tsv_file_without_quoting_keeps_its_quotes_and_its_rows(tmp_path):

@@ -38,7 +38,7 @@ class DataFile:
         except UnicodeError as error:
             raise InputError(
                 f"{path} is not {named} text ({getattr(error, 'reason', error)}). Save it as UTF-8 (in Excel, "
-                '"CSV UTF-8"). A source may also name its "encoding", as with --set data.train.0.encoding=cp1252.'
+                '"CSV UTF-8"). A spec\'s source may name its "encoding", as with --set data.train.0.encoding=cp1252.'
             ) from None
 
     def lines(self, file: TextIO, first: int = 1) -> Iterator[str]:

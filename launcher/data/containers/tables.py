@@ -14,6 +14,7 @@ from launcher.spec.data import plain
 
 DELIMITERS = (",", ";", "\t", "|")
 SAMPLE_RECORDS = 50
+_ABSENT = "\ud800"  # half of a surrogate pair, which no decoded text holds
 # A cell that a CSV writer had a reason to put in quotes.
 _QUOTED = re.compile(r'"(?=[^"]*(?:[,;]|""|\s"$)|\s|"$)(?:[^"]|"")*"')
 
@@ -25,6 +26,10 @@ class _Layout:
     header_line: int
     """0 where there is no header."""
     merit: tuple[bool, int, int]
+    is_padded: bool = False
+    """The header has a space after each delimiter, so those in the rows are no part of a cell either."""
+    is_list: bool = False
+    """It has one column, so nothing shows which delimiter its writer would have put in quotes, and no line is cut."""
 
 
 def read_table(data: DataFile) -> Rows:
@@ -38,7 +43,7 @@ def read_table(data: DataFile) -> Rows:
     header = _trimmed([plain(name) for name in names])
     with data.text() as file:
         lines = islice(data.lines(file), layout.header_line, None)
-        for number, cells in _records(data, lines, layout.delimiter, layout.header_line, quoting=quoting):
+        for number, cells in _records(data, lines, layout, quoting=quoting):
             if isinstance(cells, RowError):
                 yield cells
             elif len(cells := _trimmed(cells)) > len(names):
@@ -59,14 +64,18 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 
 def _records(
-    data: DataFile, lines: Iterable[str], delimiter: str, skipped: int = 0, *, quoting: bool = True, strict: bool = True
+    data: DataFile, lines: Iterable[str], layout: _Layout, *, quoting: bool
 ) -> Iterator[tuple[int, list[str] | RowError]]:
-    """Each with the line on which it starts."""
+    """Those below the header, each with the line on which it starts."""
     reader = csv.reader(
-        lines, delimiter=delimiter, strict=strict, quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+        lines,
+        delimiter=_ABSENT if layout.is_list else layout.delimiter,
+        strict=True,
+        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+        skipinitialspace=layout.is_padded,
     )
     while True:
-        number = skipped + reader.line_num + 1
+        number = layout.header_line + reader.line_num + 1
         try:
             yield number, next(reader)
         except StopIteration:
@@ -75,7 +84,7 @@ def _records(
             error = RowError(
                 data.line(number), f'a quoted cell is broken ({cause}). Close it, and write a quote inside it as "".'
             )
-            if skipped + reader.line_num > number:  # it has swallowed later lines, which may be rows
+            if layout.header_line + reader.line_num > number:  # it has swallowed later lines, which may be rows
                 raise error from None
             yield number, error
 
@@ -98,9 +107,11 @@ def _layout_with(data: DataFile, delimiter: str) -> _Layout | None:
     with data.text() as file:
         # Line by line, as a title's or another delimiter's quotes must not swallow what follows.
         numbered = ((number, line) for number, line in enumerate(data.lines(file), 1) if line.strip(f' "\n{delimiter}'))
-        sample = {n: next(csv.reader([line], delimiter=delimiter)) for n, line in islice(numbered, SAMPLE_RECORDS)}
-    if not sample:
+        lines = dict(islice(numbered, SAMPLE_RECORDS))
+    if not lines:
         return None
+    padded = {number: line.count(delimiter) == line.count(f"{delimiter} ") > 0 for number, line in lines.items()}
+    sample = {n: next(csv.reader([line], delimiter=delimiter, skipinitialspace=padded[n])) for n, line in lines.items()}
     widths = {number: sum(bool(cell.strip()) for cell in cells) for number, cells in sample.items()}
     if isinstance(names := data.source.columns, list):
         first = next((n for n in sample if widths[n] == len(names)), 0)
@@ -109,7 +120,8 @@ def _layout_with(data: DataFile, delimiter: str) -> _Layout | None:
             or data.is_header([c for c in sample[first] if plain(c) != "text"])
         )
         header = first if named else 0
-        return _Layout(delimiter, names, header, (bool(header), 0, sum(len(c) == len(names) for c in sample.values())))
+        alike = sum(len(cells) == len(names) for cells in sample.values())
+        return _Layout(delimiter, names, header, (bool(header), 0, alike), padded.get(header, False))
     usable = [number for number, cells in sample.items() if data.is_header(cells)]
     if len(usable) > 1 and widths[usable[0]] == 1:  # a title may be a column's name, such as "Text"
         title = {*map(plain, sample[usable[0]])}
@@ -117,7 +129,9 @@ def _layout_with(data: DataFile, delimiter: str) -> _Layout | None:
     usual_width = Counter(widths.values()).most_common(1)[0][0]
     header = usable[0] if usable else next(number for number in sample if widths[number] >= usual_width)
     alike = sum(len(cells) == len(sample[header]) > 1 for cells in sample.values())
-    return _Layout(delimiter, sample[header], header, (bool(usable), widths[header] * bool(usable), alike))
+    merit = bool(usable), widths[header] * bool(usable), alike
+    is_list = bool(usable) and len(sample[header]) == usual_width == 1 and not data.source.delimiter
+    return _Layout(delimiter, sample[header], header, merit, padded[header], is_list)
 
 
 def _quotes_are_text(data: DataFile, layout: _Layout) -> bool:

@@ -15,7 +15,7 @@ from launcher.data.prompter import Prompter
 from launcher.data.rows import Row, RowError
 from launcher.errors import InputError, listing
 from launcher.spec import plugins
-from launcher.spec.data import Source, template_parts
+from launcher.spec.data import Source, template_columns
 from launcher.spec.objectives import AnyObjective
 from launcher.spec.section import unknown
 
@@ -25,6 +25,10 @@ FORMATS: dict[str, type[Format]] = {
     for format_ in (Tokens, NaturalInstructions, Alpaca, Completion, Preference, Chat, Classification, Documents)
 }
 OwnFormat = TypeVar("OwnFormat", bound=type[Format])
+
+
+class SeveralFormats(RowError):
+    pass
 
 
 def register_format(format_: OwnFormat) -> OwnFormat:
@@ -55,8 +59,7 @@ def restore_format(form: dict[str, Any], prompter: Prompter, task: AnyObjective 
 def is_usable(source: Source, row: Row) -> bool:
     """Whether the row has the columns that the source's format needs."""
     if source.template:
-        parts = template_parts(source.template.prompt) + template_parts(source.template.completion)
-        return row.has(column for _, column in parts if column)
+        return row.has(template_columns(source.template.prompt) + template_columns(source.template.completion))
     kinds = FORMATS.values() if source.format == "auto" else [format_named(source.format)]
     return any(kind.columns_of(row) for kind in kinds)
 
@@ -102,7 +105,7 @@ def _by_columns(source: Source, first: Row, objective: str | None) -> type[Forma
         for other, own in others
         if own in other.telling and other.objective == kind.objective and not set(own) & set(columns)
     ]:
-        raise RowError(
+        raise SeveralFormats(
             first.origin, f'the columns fit both "{kind.name}" and "{rivals[0]}". Set the source\'s "format".'
         )
     return kind

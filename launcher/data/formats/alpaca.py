@@ -6,8 +6,14 @@ from dataclasses import replace
 from launcher.data.chat_template import Text
 from launcher.data.conversation import Conversation
 from launcher.data.example import Example
-from launcher.data.formats.base import TYPED, Format, notes_of
-from launcher.data.formats.chat import MOST_MESSAGES, conversation_examples, conversation_text, read_tools
+from launcher.data.formats.base import TYPED, Format
+from launcher.data.formats.chat import (
+    MOST_MESSAGES,
+    conversation_examples,
+    conversation_text,
+    read_tools,
+    turn_examples,
+)
 from launcher.data.rows import Row, RowError
 
 # Stanford Alpaca's two prompts, for tokenizers without a chat template.
@@ -51,13 +57,7 @@ class Alpaca(Format):
         if self.chat:
             return conversation_examples(self.prompter, row, conversation)
         turns = [self._plain(row, conversation, place) for place in conversation.supervised]
-        sequences = self.prompter.sequences(turns)
-        return [
-            Example(
-                (one,), row.origin, notes_of(row, answer) if one is sequences[-1] else {"references": []}, index > 0
-            )
-            for index, one in enumerate(sequences)
-        ]
+        return turn_examples(self.prompter, row, turns, answer)
 
     def text(self, prompt: str | Row, answer: str | None = None) -> Text:
         row = Row({"instruction": prompt}, TYPED) if isinstance(prompt, str) else prompt

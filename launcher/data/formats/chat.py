@@ -82,8 +82,13 @@ def conversation_turns(prompter: Prompter, row: Row, conversation: Conversation)
 
 def conversation_examples(prompter: Prompter, row: Row, conversation: Conversation) -> list[Example]:
     turns = conversation_turns(prompter, row, conversation)
-    sequences, last = prompter.sequences(turns), conversation.messages[conversation.supervised[-1]]
-    notes = notes_of(row, last["content"] if len(last) == 2 else turns[-1].answer)
+    last = conversation.messages[conversation.supervised[-1]]
+    return turn_examples(prompter, row, turns, last["content"] if len(last) == 2 else turns[-1].answer)
+
+
+def turn_examples(prompter: Prompter, row: Row, turns: list[Text], reference: str) -> list[Example]:
+    """Only the last turn's answer is generated when they are scored."""
+    sequences, notes = prompter.sequences(turns), notes_of(row, reference)
     return [
         Example((sequence,), row.origin, notes if sequence is sequences[-1] else {"references": []}, follows=index > 0)
         for index, sequence in enumerate(sequences)

@@ -11,7 +11,7 @@ from launcher.data.labels import label_key
 from launcher.data.limits import TooLong
 from launcher.data.rows import Row, RowError
 from launcher.errors import listing
-from launcher.spec.data import Source, template_parts
+from launcher.spec.data import Source, template_columns, template_parts
 from launcher.spec.objectives import ClassificationSpec
 
 LABEL = "label"
@@ -143,7 +143,7 @@ class Classification(Format):
     def _trained(self) -> list[str]:
         """The template's columns, or those of the first training row where this format has been restored from a run."""
         if self.source.template:
-            return list({name: None for _, name in template_parts(self.source.template.prompt) if name})
+            return template_columns(self.source.template.prompt)
         return self.source.columns if isinstance(self.source.columns, list) else ["text"]
 
     def _names(self, row: Row) -> tuple[str, ...]:

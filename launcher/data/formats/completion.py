@@ -8,7 +8,7 @@ from launcher.data.chat_template import Text
 from launcher.data.example import Example
 from launcher.data.formats.base import TYPED, Format, notes_of
 from launcher.data.rows import Row, RowError
-from launcher.spec.data import Template, template_parts
+from launcher.spec.data import Template, plain, template_columns, template_parts
 
 Parts = list[tuple[str, str | None]]
 
@@ -55,17 +55,17 @@ class Templated(Completion):
         return super().form | {"template": self._template.model_dump()}
 
     def has_prompt(self, row: Row) -> bool:
-        return row.has(column for _, column in self._parts[0] if column)
+        return row.has(template_columns(self._template.prompt))
 
     def text(self, prompt: str | Row, answer: str | None = None) -> Text:
         parts = self._parts[0]
         if isinstance(prompt, str):
-            columns = {column for _, column in parts if column}
+            columns = template_columns(self._template.prompt)
             # A typed prompt fills a template's only column, unless it is written out in the template's form already.
             pattern = "".join(re.escape(fixed) + (".*" if column else "") for fixed, column in parts)
             if len(columns) != 1 or re.fullmatch(pattern, prompt, re.DOTALL):
                 return Text(prompt, answer or "")
-            prompt = Row({columns.pop(): prompt}, TYPED)
+            prompt = Row({columns[0]: prompt}, TYPED)
         return Text(self._fill(parts, prompt, required=False), answer or "")
 
     def answer(self, row: Row) -> str:
@@ -74,6 +74,6 @@ class Templated(Completion):
     def _fill(self, parts: Parts, row: Row, *, required: bool) -> str:
         def cell(column: str) -> str:
             text = "" if not required and row.has([column]) and row.get(column) is None else row.text(column)
-            return text.strip() if column in self._template.strip else text
+            return text.strip() if plain(column) in map(plain, self._template.strip) else text
 
         return "".join(fixed + (cell(column) if column else "") for fixed, column in parts)
