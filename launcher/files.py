@@ -1,6 +1,7 @@
 """Writes that appear whole or not at all, and checksums."""
 
 import glob
+import hashlib
 import json
 import os
 import secrets
@@ -27,11 +28,8 @@ def matching_paths(pattern: str) -> list[Path]:
 
 
 def file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def json_digest(value: Any) -> str:

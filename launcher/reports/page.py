@@ -19,7 +19,7 @@ from launcher.reports.run_folder import RunFolder
 from launcher.reports.samples import read_samples
 from launcher.reports.settings import public_settings
 from launcher.reports.status import Status, duration, number
-from launcher.spec.grid import shown
+from launcher.spec.section import shown
 
 PAGE = "report.html"
 MARK = '<meta name="generator" content="zerolora">'

@@ -9,7 +9,7 @@ from typing import Any, Self
 from launcher.files import read_json, read_versioned, write_json
 from launcher.reports.run_folder import RunFolder
 from launcher.reports.status import Status, duration, number
-from launcher.spec.grid import shown
+from launcher.spec.section import shown
 
 SWEEP_FILE = "sweep.json"
 FORMAT = 1

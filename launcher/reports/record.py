@@ -33,8 +33,7 @@ class RunRecord:
     def read(cls, folder: RunFolder) -> Self:
         if not folder.record.exists():
             raise InputError(f"{folder.path} is not a run folder: it has no {folder.record.name}.")
-        values = read_versioned(folder.record, FORMAT)
-        return cls(**values)
+        return cls(**read_versioned(folder.record, FORMAT))
 
     def write(self, folder: RunFolder, spec: JobSpec) -> None:
         write_json(folder.spec, spec.resolved())
@@ -76,13 +75,9 @@ def with_earlier_choices(spec: JobSpec) -> JobSpec:
     if spec.train.precision == "auto":
         spec = spec.with_precision(earlier.train.precision)
     if spec.zero.config and "batch_size" not in spec.train.model_fields_set:  # the file's may depend on the ranks
-        spec = spec.model_copy(update={"train": spec.train.model_copy(update={"batch_size": earlier.train.batch_size})})
+        spec = spec.with_fields("train", batch_size=earlier.train.batch_size)
     kept = {name: getattr(spec.model, name) or getattr(earlier.model, name) for name in ("revision", "template_date")}
-    return (
-        spec.model_copy(update={"model": spec.model.model_copy(update=kept)})
-        if spec.model.name == earlier.model.name
-        else spec
-    )
+    return spec.with_fields("model", **kept) if spec.model.name == earlier.model.name else spec
 
 
 def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

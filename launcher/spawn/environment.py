@@ -134,7 +134,7 @@ def local_rank_count(nproc: int | str) -> int:
         return max(1, gpus)
     if 0 < gpus < nproc:
         raise InputError(
-            f"{nproc} ranks are asked for, but {gpus} GPUs are visible. Lower "
-            "launch.nproc or the slots, or check CUDA_VISIBLE_DEVICES."
+            f"{nproc} ranks are asked for, but {gpus} GPUs are visible. Lower launch.nproc or the slots, or "
+            "check CUDA_VISIBLE_DEVICES."
         )
     return nproc

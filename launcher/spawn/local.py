@@ -52,11 +52,11 @@ def run_ranks(places: Sequence[Place], work: Work, stop: StopRequest) -> Failure
 
 
 def _wait(workers: list[subprocess.Popen[bytes]], stop: StopRequest) -> None:
-    deadline, passed_on = float("inf"), False
+    deadline = float("inf")
     while None in (codes := [worker.poll() for worker in workers]) and time.monotonic() < deadline:
         if any(codes):
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-        if not passed_on and (passed_on := stop.reason() is not None):
+        if stop.take():
             for worker in workers:
                 worker.send_signal(signal.SIGTERM)
         time.sleep(POLL_SECONDS)

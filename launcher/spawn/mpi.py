@@ -37,7 +37,7 @@ def spawn_mpi(launch: LaunchSpec, work: Work) -> None:
     command += [word for name in variables for word in ("-x", name)]  # by name, so that no value shows in `ps`
     command += ["--allow-run-as-root"] * (os.geteuid() == 0)
 
-    stop, passed_on = StopRequest(), False
+    stop = StopRequest()
     with handling_stop_signals(stop.note):
         mpirun = subprocess.Popen(
             [*command, *WORKER, *work.arguments],
@@ -48,7 +48,7 @@ def spawn_mpi(launch: LaunchSpec, work: Work) -> None:
         )
         try:
             while mpirun.poll() is None:
-                if not passed_on and (passed_on := stop.reason() is not None):
+                if stop.take():
                     mpirun.send_signal(signal.SIGUSR1)  # after SIGTERM, it would kill the ranks within two seconds
                 time.sleep(POLL_SECONDS)
         finally:

@@ -40,7 +40,7 @@ class StopRequest:
         """`launchers` are this process's parent, its parent and so on. The end of one counts as a request."""
         self._signal: signal.Signals | None = None
         self._launchers = launchers
-        self._interruptible = False
+        self._interruptible = self._taken = False
 
     def note(self, received: signal.Signals) -> None:
         if received == self._signal == signal.SIGINT:
@@ -59,6 +59,12 @@ class StopRequest:
                     return "the end of its launcher"
                 child = launcher
         return None
+
+    def take(self) -> bool:
+        """True once, when there is a request: for a spawner, which passes it on."""
+        is_new = not self._taken and self.reason() is not None
+        self._taken |= is_new
+        return is_new
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:

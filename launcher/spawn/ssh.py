@@ -101,7 +101,7 @@ def spawn_ssh(launch: LaunchSpec, work: Work) -> None:
 
 
 def _wait(nodes: list[Node], stop: StopRequest) -> list[Failure]:
-    running, failures, deadline, passed_on = list(nodes), [], float("inf"), False
+    running, failures, deadline = list(nodes), [], float("inf")
     while running and time.monotonic() < deadline:
         for node in [node for node in running if node.process.poll() is not None]:
             running.remove(node)
@@ -111,7 +111,7 @@ def _wait(nodes: list[Node], stop: StopRequest) -> list[Failure]:
                 where = f"On {node.host}: " if failure.exit_code == JobError.exit_code else ""
                 failures.append(replace(failure, message=where + failure.message))
                 deadline = min(deadline, time.monotonic() + 2 * GRACE_SECONDS)
-        if not passed_on and (passed_on := stop.reason() is not None):
+        if stop.take():
             for node in running:
                 node.tell("stop")
         time.sleep(POLL_SECONDS)

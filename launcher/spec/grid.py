@@ -14,7 +14,7 @@ from launcher.errors import InputError
 from launcher.files import json_digest
 from launcher.spec.job import JobSpec
 from launcher.spec.loading import as_written, load_spec
-from launcher.spec.section import json_or_text
+from launcher.spec.section import json_or_text, shown
 
 MOST_RUNS = 1000  # as many as a SLURM array takes by default
 LONGEST_VALUE, LONGEST_NAME = 32, 160
@@ -29,10 +29,6 @@ class Cell:
     """Its folder's. It depends on its own values alone, so a grid can grow."""
     settings: dict[str, Any]
     spec: JobSpec
-
-
-def shown(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 @contextmanager

@@ -222,8 +222,12 @@ class JobSpec(Section):
         usual = adafactor.get(self.method.type, self.method.default_lr)
         return self.optimizer.lr or (usual / 10 if self.objective.type == "dpo" else usual)
 
+    def with_fields(self, section: str, **values: Any) -> Self:
+        """A copy, which is not validated."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
     def with_precision(self, precision: str) -> Self:
-        return self.model_copy(update={"train": self.train.model_copy(update={"precision": precision})})
+        return self.with_fields("train", precision=precision)
 
     def resolved(self) -> dict[str, Any]:
         """Every field as JSON, defaults included."""

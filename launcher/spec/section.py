@@ -39,6 +39,11 @@ def json_or_text(text: str) -> Any:
         return text
 
 
+def shown(value: Any) -> str:
+    """As it would be typed after `--set`."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def _regular_expression(pattern: str) -> str:
     try:
         re.compile(pattern)

@@ -8,7 +8,7 @@ from typing import Any
 from launcher.errors import InputError
 from launcher.reports.status import State
 from launcher.reports.trackers.base import Point, TrackedRun, Tracker
-from launcher.spec.grid import shown
+from launcher.spec.section import shown
 from launcher.spec.trackers import MlflowSpec
 
 STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
