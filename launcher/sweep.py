@@ -75,7 +75,7 @@ def _prepared(job: JobSpec, by: str, ranks: int | None, *, restart: bool) -> _Pr
 def prepare_sweep(
     folder: Path, cells: Sequence[Cell], by: str | None, *, on_slurm: bool, restart: bool
 ) -> tuple[Sweep, list[JobSpec]]:
-    """The sweep, and its jobs that are not finished. Nothing in the folder changes until all have passed."""
+    """The sweep, and the jobs that are to be started. Nothing in the folder changes until all have passed."""
     earlier, by = Sweep.read(folder), _ranked_by(cells, by)
     names = sorted({entry.name for entry in folder.glob("*")} - NOT_CONTENT - {f".{SWEEP_FILE}.draft"})
     if not earlier and (names or folder.is_file()):
@@ -108,7 +108,8 @@ def prepare_sweep(
     for job in (one.job for one in runs.values() if one.is_finished and one.job.trackers):
         with (run := RunFolder(job.output_dir)).claimed():
             catch_up(run, job.trackers)
-    return sweep, jobs
+    busy = {one.name for one in sweep.ranked() if one.state == "running"} if on_slurm else set()
+    return sweep, [job for job in jobs if Path(job.output_dir).name not in busy]
 
 
 def run_in_turn(jobs: Sequence[JobSpec]) -> JobError | None:

@@ -1,7 +1,7 @@
 """The commands that look at a job before it runs."""
 
 import json
-from itertools import groupby, islice
+from itertools import islice
 from typing import Annotated
 
 import typer
@@ -86,15 +86,21 @@ def prepare(spec: SpecFile, overrides: Overrides = None) -> None:
     print("The model and the data are cached.")
 
 
-def prepared(job: JobSpec, ranks: int | None = None) -> JobSpec:
-    """Fill the caches, and return the spec with the commit of the model that is in them."""
+def prepared(job: JobSpec, ranks: int | None = None, *, restart: bool = False) -> JobSpec:
+    """Fill the caches, and return the spec with the commit of the model that is in them.
+
+    With `ranks`, the job is about to be queued, and one that could not continue the run in its folder is refused.
+    """
     from launcher.preflight import Inputs
     from launcher.reports.logs import logging_to_terminal
     from launcher.reports.record import with_earlier_choices
 
+    resuming = (folder := RunFolder(job.output_dir)).holds_work and not restart
     with logging_to_terminal():
-        inputs = Inputs.of(with_earlier_choices(job), None if RunFolder(job.output_dir).holds_work else ranks)
-        inputs.prepare(ranks or 1)
+        inputs = Inputs.of(with_earlier_choices(job)) if resuming else Inputs.of(job, ranks)
+        steps = inputs.prepare(ranks or 1).schedule.steps
+    if resuming and ranks:
+        inputs.record(steps, inputs.source.digest).check_continues(folder, inputs.spec)
     return job.model_copy(update={"model": inputs.spec.model})
 
 
@@ -110,9 +116,9 @@ def preview(
     job = load_spec(spec, overrides or ())
 
     from rich.console import Console
-    from rich.text import Text
 
     from launcher.data.audit import audit
+    from launcher.data.preview import as_record, marked
     from launcher.preflight import Inputs
     from launcher.reports.logs import logging_to_terminal
 
@@ -120,32 +126,13 @@ def preview(
         inputs = Inputs.of(job)
         inputs.corpus.read_all()
         examples = inputs.train
-    console = Console(soft_wrap=True)
-    opening, closing = ("", "") if console.color_system and not console.no_color else ("[[", "]]")
+    console, labels = Console(soft_wrap=True), inputs.source.labels
+    coloured = bool(console.color_system) and not console.no_color
     for example in islice(examples, limit or (None if as_json else PREVIEWED_EXAMPLES)):
         for sequence in example.sequences:
-            ids = sequence.ids.tolist()
-            if labels := inputs.source.labels:
-                *ids, index = ids
-                text = inert(inputs.prompter.decode(ids, after=[]))
-                line = {"input_ids": ids, "label": index, "label_name": labels[index]}
-                print(
-                    json.dumps(line)
-                    if as_json
-                    else f"{example.origin}: {len(ids)} tokens\n{text} [[{inert(labels[index])}]]\n"
-                )
-                continue
             if as_json:
-                print(json.dumps({"input_ids": ids, "labels": sequence.labels.tolist()}))
-                continue
-            shown = Text(f"{example.origin}: {len(ids)} tokens, {sequence.supervised.sum()} supervised\n")
-            shown.stylize("bold")
-            start = 0
-            for supervised, run in groupby(sequence.supervised):
-                stop = start + len(list(run))
-                text = inert(inputs.prompter.decode(ids[start:stop], after=ids[:start]))
-                shown.append(f"{opening}{text}{closing}" if supervised else text, "green" if supervised else "dim")
-                start = stop
-            console.print(shown, end="\n\n")
+                print(json.dumps(as_record(sequence, labels)))
+            else:
+                console.print(marked(sequence, example.origin, inputs.prompter, labels, coloured=coloured), end="\n\n")
     if not as_json:
         print(inert("\n".join(audit(examples, inputs.steps, inputs.corpus.scored))))

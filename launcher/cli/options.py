@@ -13,6 +13,7 @@ Overrides = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 Nproc = Annotated[int | None, typer.Option(min=1, help="Ranks on this machine. By default, one for each GPU.")]
+Restart = Annotated[bool, typer.Option("--restart", help="Move what an earlier start left aside, and start afresh.")]
 Hostfile = Annotated[Path | None, typer.Option(help="A file with a line `host slots=N` for each machine.")]
 
 

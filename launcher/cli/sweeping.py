@@ -5,11 +5,9 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.options import AsJson, Hostfile, Nproc, Overrides, SpecFile, launch_overrides
+from launcher.cli.options import AsJson, Hostfile, Nproc, Overrides, Restart, SpecFile, launch_overrides
 from launcher.cli.watching import show_ranking
 from launcher.errors import InputError
-from launcher.reports.run_folder import RunFolder
-from launcher.reports.status import Status
 from launcher.spawn.environment import launched_place
 from launcher.spawn.slurm import render_array, submit
 from launcher.spec.grid import expand_grid
@@ -28,7 +26,7 @@ def sweep(
     hostfile: Hostfile = None,
     submitting: Annotated[bool, typer.Option("--submit", help="Run as a SLURM array, by launch.slurm.")] = False,
     at_once: Annotated[int | None, typer.Option(min=1, help="The most tasks of the array that run together.")] = None,
-    restart: Annotated[bool, typer.Option("--restart", help="Move the earlier runs aside and start afresh.")] = False,
+    restart: Restart = False,
     as_json: AsJson = False,
     overrides: Overrides = None,
 ) -> None:
@@ -50,11 +48,6 @@ def sweep(
 
     with logging_to_terminal():
         made, jobs = prepare_sweep(folder, cells, by, on_slurm=submitting, restart=restart)
-        runs = (RunFolder(job.output_dir) for job in jobs)
-        busy = {
-            str(run.path) for run in runs if submitting and run.record.exists() and Status.of(run).state == "running"
-        }
-        jobs = [job for job in jobs if job.output_dir not in busy]
         if submitting and jobs:
             number = submit(render_array(jobs, folder.name, at_once))
             print(

@@ -8,6 +8,7 @@ import pytest
 
 import launcher
 from launcher.reports.ranking import Sweep
+from launcher.reports.run_folder import RunFolder
 from launcher.spec.grid import expand_grid
 from launcher.sweep import prepare_sweep
 from tests.support import oracle, tiny
@@ -121,6 +122,14 @@ def test_a_run_that_is_yet_to_be_made_longer_is_not_ranked_by_its_old_result(job
     launcher.train(first, nproc=1)
     standings = [(one.state, one.step, one.steps, one.score is None) for one in Sweep.read(sweep.folder).ranked()]
     assert standings == [("finished", 2, 2, False), ("stopped", 1, 2, True)]
+
+
+def test_a_run_that_is_under_way_is_not_submitted_again(jobs, spec):
+    folder, cells = expand_grid(Path(jobs.file(spec)), ["train.max_steps=1"], ["train.seed=1,2"])
+    first, second = prepare_sweep(folder, cells, None, on_slurm=True, restart=False)[1]
+    (run := RunFolder(launcher.train(first, nproc=1).path)).report.unlink()
+    with run.claimed():
+        assert prepare_sweep(folder, cells, None, on_slurm=True, restart=False)[1] == [second]
 
 
 def test_a_warning_about_the_data_comes_once_and_its_text_stays_text(jobs, zerolora, tmp_path):

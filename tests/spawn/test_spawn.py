@@ -101,6 +101,20 @@ def test_the_batch_script(jobs, zerolora, tmp_path):
         subprocess.run(["bash", "-n"], input=text, text=True, check=True)
 
 
+def test_a_job_that_cannot_continue_its_run_is_refused_before_it_is_queued(jobs, zerolora, tmp_path, monkeypatch):
+    (tmp_path / "sbatch").write_text(f"#!/bin/sh\ncat >> {tmp_path}/queue; echo 7\n")
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    run = jobs.run(spec := jobs.spec())
+    command = ["slurm", jobs.file(spec), "--submit", "--set"]
+    refused = zerolora(*command, "train.seed=1")
+    assert (refused.returncode, "train.seed was 0" in refused.stderr, (tmp_path / "queue").exists()) == (2, True, False)
+    assert "Submitted job 7" in zerolora(*command, "train.epochs=2").stdout
+    assert "Submitted job 7" in zerolora(*command, "train.seed=1", "--restart").stdout
+    assert Path(f"{run}.old-1", "adapter").is_dir() and not (run / "adapter").exists()
+    assert zerolora("slurm", jobs.file(spec), "--restart").returncode == 2
+
+
 @pytest.mark.parametrize(
     "slurm",
     [{"name": "a\nrm x"}, {"directives": ["--qos=a\nrm x"]}, {"directives": ["--time=5"]}, {"time": "soon"}],
