@@ -82,9 +82,9 @@ def _with_graphs(
         return kernels
     if wanted == "auto":
         tokens = min(tokens, round(LAUNCH_BOUND_PRODUCTS * model.layers / model.total_parameters))
-    while tokens and (size := job.layers_bytes(layout, kernels, tokens + tokens // 8 + 64)) > spare_bytes / 2:
-        tokens = tokens * 3 // 4
-    return replace(kernels, graph_tokens=tokens, graph_bytes=size) if tokens else kernels
+    token_bytes = job.layers_bytes(layout, kernels, 1) * 9 // 8  # a row is filled up by as much as an eighth
+    tokens = max(0, min(tokens, int(spare_bytes / 2 / token_bytes)))
+    return replace(kernels, graph_tokens=tokens, graph_bytes=tokens * token_bytes)
 
 
 def _shardings(spec: JobSpec, model: ModelFacts, hardware: Hardware) -> list[tuple[Stage, Offload]]:

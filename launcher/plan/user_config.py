@@ -167,6 +167,8 @@ class UserConfig:
                 self._refuse("scheduler.type", f"is {kind!r}", f"Use one of {', '.join(SCHEDULERS)}")
             self.settings.append(("scheduler.type", "schedule.type", SCHEDULERS[kind]))
         enabled = {half: self.values.pop(f"{half}.enabled", None) for half in ("bf16", "fp16")}
+        if half := next((half for half, on in enabled.items() if isinstance(on, str)), None):
+            self._refuse(f"{half}.enabled", f"is {enabled[half]!r}", 'Give true, false or "auto"')
         self.settings += [(f"{half}.enabled", "train.precision", half) for half, on in enabled.items() if on]
         if not self._is_rendered:
             self.disabled = [half for half, on in enabled.items() if on is False]

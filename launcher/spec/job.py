@@ -151,7 +151,7 @@ class TrainSpec(Section):
     fused: bool = True
     """Use the fused decoder block where it fits."""
     compile: Literal["auto", "graphs"] | bool = "auto"
-    """Compile the fused block. `auto` does on a GPU if the run is long enough. `graphs` adds CUDA graphs."""
+    """Triton kernels in a GPU's fused block. `auto` adds CUDA graphs for small passes, and `graphs` for all."""
 
 
 class ZeroSpec(Section):

@@ -46,6 +46,20 @@ def test_the_layout_gets_leaner_as_memory_gets_shorter():
     assert not plan(memory_bytes=1 << 30).fits
 
 
+def test_graphs_serve_the_small_passes_in_memory_that_the_layout_leaves():
+    def made(*overrides, **hardware):
+        return plan(*overrides, model=replace(EXAMPLE_MODEL, fusable=True), has_flash=True, **hardware)
+
+    roomy, ample = made(memory_bytes=1 << 40), made("train.compile=graphs", memory_bytes=1 << 40)
+    assert 0 < roomy.kernels.graph_tokens < ample.kernels.graph_tokens
+    assert made("train.compile=true").kernels == replace(roomy.kernels, graph_tokens=0, graph_bytes=0)
+    assert not made("train.compile=false").kernels.triton
+    for gibibytes in range(20, 80, 3):
+        own = made(memory_bytes=gibibytes << 30)
+        assert own.layout == made("train.compile=true", memory_bytes=gibibytes << 30).layout
+        assert own.memory.total_bytes <= 0.9 * own.hardware.memory_bytes
+
+
 def test_experts_in_separate_modules_rule_out_stages_2_and_3():
     with pytest.raises(InputError, match=r"zero\.stage"):
         plan("zero.stage=2", model=replace(EXAMPLE_MODEL, skips_modules=True))
@@ -112,6 +126,7 @@ def test_a_users_config_is_filled_from_the_spec(with_config):
             r"gradient_accumulation_steps.*128.*train\.batch_size is 16",
         ),
         ({"bf16": {"enabled": True}}, "bf16.enabled"),
+        ({"fp16": {"enabled": "no"}}, "fp16.enabled is 'no'"),
         ({"zero_optimization": {"stage": 3}}, "zero_optimization.stage"),
         ({"optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}, "optimizer.params.lr"),
         ({"scheduler": {"type": "OneCycle"}}, "scheduler.type"),
