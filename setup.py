@@ -58,6 +58,7 @@ setup(
             "pytest",
             "ruff",
             "selenium",
+            "triton; sys_platform == 'linux'",  # its interpreter runs the GPU kernels on a CPU
             "trl",
             "types-PyYAML",
         ],

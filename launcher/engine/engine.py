@@ -129,11 +129,12 @@ class Engine:
 
     def restore(self, checkpoint: Checkpoint, objective: Objective, check_stop: Callable[[], None]) -> None:
         checkpoint.check_parameters(list(self.parameters))
-        self._prime(objective)
-        state = self.optimizer_state()
-        for name, parameter in self.parameters.items():
+
+        def stored(name: str) -> dict[str, Tensor]:
             check_stop()
-            state.write(parameter, checkpoint.parameter(name))
+            return checkpoint.parameter(name)
+
+        self._write(stored, objective)
 
     def rebuild(
         self,
@@ -156,18 +157,20 @@ class Engine:
             parameter.data.copy_(held[name][WEIGHT])
         self._start(network)
         settle()
-        self._prime(objective)
-        state = self.optimizer_state()
         scalars = {key: value for key, value in next(iter(held.values())).items() if not value.ndim}
-        for name, parameter in self.parameters.items():
-            state.write(parameter, held.get(name) or {WEIGHT: read_whole(parameter).clone(), **scalars})
+        self._write(
+            lambda name: held.get(name) or {WEIGHT: read_whole(self.parameters[name]).clone(), **scalars}, objective
+        )
 
-    def _prime(self, objective: Objective) -> None:
-        """Take a step that changes no weight, so that the optimizer has state to restore into."""
+    def _write(self, tensors: Callable[[str], dict[str, Tensor]], objective: Objective) -> None:
+        """Set each parameter's weight and optimizer state. A step that changes no weight first makes that state."""
         self._fill(objective, 1)
         self._step(lr=0.0)
-        for state in self._optimizer.state.values():  # a checkpoint from before the first update holds no count
-            state["step"] *= 0
+        for own in self._optimizer.state.values():  # a checkpoint from before the first update holds no count
+            own["step"] *= 0
+        state = self.optimizer_state()
+        for name, parameter in self.parameters.items():
+            state.write(parameter, tensors(name))
 
     def close(self) -> None:
         """Free the gradients and the optimizer's state."""

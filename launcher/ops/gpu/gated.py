@@ -177,6 +177,12 @@ def _backward(
         tl.atomic_add(own, d_own_down.T, exists, sem="relaxed")
 
 
+def _fitted(tiling: dict[str, int], constants: dict[str, int], like: Tensor) -> dict[str, int]:
+    """Higher ranks and fp32 load fewer tiles ahead, so as to fit into the 99 KB that the smaller GPUs have."""
+    doublings = (constants["RANKS"] * like.itemsize // 32).bit_length() - 1
+    return tiling | {"STAGES": max(1, tiling["STAGES"] - doublings)}
+
+
 class Gated(torch.autograd.Function):
     """`activation(gate) * value`, and its product with the next projection's `down: [next rank, width]`.
 
@@ -195,7 +201,7 @@ class Gated(torch.autograd.Function):
         ctx.constants["RANKS"] = triton.next_power_of_2(max(16, rank, next_rank))
         grid = triton.cdiv(slots, FORWARD["ROWS"]), triton.cdiv(width, FORWARD["SPAN"])
         output, shares = joined.new_empty(slots, width), down.new_empty(slots, grid[1], next_rank, dtype=torch.float32)
-        _forward[grid](*inputs, output, shares, slots, **ctx.constants, **FORWARD)
+        _forward[grid](*inputs, output, shares, slots, **ctx.constants, **_fitted(FORWARD, ctx.constants, joined))
         return output, shares.sum(1).to(output.dtype)
 
     @staticmethod
@@ -205,6 +211,7 @@ class Gated(torch.autograd.Function):
         d_joined, sums = torch.empty_like(joined), joined.new_zeros(sum(sizes), dtype=torch.float32)
         grid = triton.cdiv(down.shape[1], BACKWARD["COLUMNS"]), triton.cdiv(len(joined), BACKWARD["SPAN"])
         outers = outer.contiguous(), low_outer.contiguous()
-        _backward[grid](*inputs, *outers, d_joined, *sums.split(sizes), len(joined), **ctx.constants, **BACKWARD)
+        tiling = _fitted(BACKWARD, ctx.constants, joined)
+        _backward[grid](*inputs, *outers, d_joined, *sums.split(sizes), len(joined), **ctx.constants, **tiling)
         d_ups, d_down, d_lows = sums.to(joined.dtype).split(sizes)
         return d_joined, d_lows.view_as(lows), d_ups.view_as(ups), d_down.view_as(down), None
