@@ -24,8 +24,8 @@ from benchmarks.workloads import WORKLOADS, Row, random_rows, real_rows
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LOSS_TOLERANCE = 0.01  # of the loss; bf16 rounding moves it by about a tenth of that
 FAR_BEHIND = 0.8  # a peer this far behind the other in the first round is not timed again
-COLUMNS = "Workload | Side | Tokens/s (range) | Runs | Ratio | Of the limit | Peak GB | First step, s | Loss | Norm"
-COLUMNS += " | Settings"
+COLUMNS = "Workload | Side | Tokens/s (range) | Runs | Ratio | Of the limit | Peak GB | First step, s"
+COLUMNS += " | Loss: first, last | First norm | Settings"
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def print_rows(workload: str, timings: dict[Side, list[Timing]], limit: float) -
             f"{speed(runs) / limit:.0%}",
             f"{runs[-1].peak_bytes / 1e9:.2f}",
             f"{statistics.median(starts):.0f}" if starts else "",
-            f"{runs[0].first_loss:.4f}",
+            f"{runs[0].first_loss:.4f}, {runs[0].last_loss:.4f}",
             f"{runs[0].first_grad_norm:.3f}",
             ", ".join(f"{name} {value}" for name, value in runs[-1].settings.items()),
         ]

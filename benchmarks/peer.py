@@ -74,7 +74,7 @@ def train(model: Any, tokenizer: Any, task: dict[str, Any]) -> None:
         def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
             if "loss" in logs:
                 line = {"train/loss": float(logs["loss"]), "train/grad_norm": float(logs["grad_norm"])}
-                line |= {"perf/unix_time": time.time(), "gpu_bytes": torch.cuda.max_memory_allocated() if gpu else 0}
+                line |= {"perf/unix_time": time.time(), "gpu_bytes": torch.cuda.max_memory_reserved() if gpu else 0}
                 with Path(task["metrics"]).open("a") as file:
                     print(json.dumps(line | {"settings": task["settings"]}), file=file)
 

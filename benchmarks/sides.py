@@ -42,8 +42,9 @@ class Timing:
     first_step_seconds: float | None
     """From the start of the command, if this was its first task."""
     peak_bytes: int
-    """Of the process on a CPU, and of its tensors on a GPU. Summed over ranks."""
+    """Of the process on a CPU, and what the allocator has reserved on a GPU. Summed over ranks."""
     first_loss: float
+    last_loss: float
     first_grad_norm: float
     settings: dict[str, Any]
 
@@ -126,6 +127,7 @@ def _timing(metrics: Path, task: Task, started: float | None, peak_bytes: int) -
         first_step_seconds=started and ends[0] - started,
         peak_bytes=steps[-1].get("gpu_bytes") or peak_bytes,
         first_loss=steps[0]["train/loss"],
+        last_loss=steps[-1]["train/loss"],
         first_grad_norm=steps[0]["train/grad_norm"],
         settings=steps[0].get("settings", {}),
     )

@@ -2,6 +2,7 @@ import atexit
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from pkgutil import resolve_name
 
 # Before any library reads them: no test needs the network, or touches the user's caches.
 os.environ.update(HF_HOME=tempfile.mkdtemp(prefix="zerolora-tests-"), HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
-if "gpu" not in sys.argv:  # the other tests start more ranks than a machine may have GPUs
+if not re.search(r"-m ?gpu", " ".join(sys.argv)):  # the other tests start more ranks than a machine may have GPUs
     os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 atexit.register(shutil.rmtree, os.environ["HF_HOME"], ignore_errors=True)
 

@@ -23,7 +23,8 @@ def deepspeed() -> Any:
         handler for handler in logging.getLogger("DeepSpeed").handlers if isinstance(handler, logging.FileHandler)
     ] + [logging.NullHandler()]
     # On a CPU it would spend half a minute compiling an all-reduce for shared memory, and need a compiler for it.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if not torch.cuda.is_available():
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
     return deepspeed
 

@@ -78,7 +78,7 @@ def describe_hardware(device: torch.device, ranks: int, local_ranks: int) -> Har
 def using_device(device: torch.device, place: Place, *, tf32: bool) -> Iterator[None]:
     """A notebook gets its own settings and random numbers back afterwards."""
     threads, matmul = torch.get_num_threads(), torch.backends.cuda.matmul
-    fp32_precision = matmul.fp32_precision
+    fp32_precision, takes_cudnn = matmul.fp32_precision, torch.backends.cuda.cudnn_sdp_enabled()
     # oneDNN keeps a kernel of about 0.5 MB for each shape that it has met, and no two passes have the same shapes.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "160")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
@@ -86,6 +86,7 @@ def using_device(device: torch.device, place: Place, *, tf32: bool) -> Iterator[
         torch.cuda.set_device(device)
         torch.cuda.reset_peak_memory_stats(device)
         matmul.fp32_precision = "tf32" if tf32 else "ieee"
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, and few passes have the same
     elif platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         # Otherwise each large tensor is mapped afresh, and every page of it faults on first use.
         libc = ctypes.CDLL(None)
@@ -99,6 +100,7 @@ def using_device(device: torch.device, place: Place, *, tf32: bool) -> Iterator[
     finally:
         torch.set_num_threads(threads)
         matmul.fp32_precision = fp32_precision
+        torch.backends.cuda.enable_cudnn_sdp(takes_cudnn)
 
 
 def return_freed_memory() -> None:
@@ -120,5 +122,5 @@ def release(model: torch.nn.Module) -> None:
 
 def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        return torch.cuda.max_memory_reserved(device)  # what graphs have set aside does not count as allocated
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -65,7 +65,9 @@ class Engine:
         helping = trainable_parameters(network.helper) if network.helper else {}
         self.parameters = trainable_parameters(network.model) | {HELPER + name: p for name, p in helping.items()}
         self._optimizer = make_optimizer(self._optimizer_spec, list(self.parameters.values()))
-        own = {"gradient_clipping": 0.0} if self.stage == 0 else {}  # `_clip` does it
+        own: dict[str, Any] = {"timers": {"throughput": {"enabled": False}}}  # they wait for the GPU in every pass
+        if self.stage == 0:
+            own["gradient_clipping"] = 0.0  # `_clip` does it
         self._engine = deepspeed().initialize(model=network, optimizer=self._optimizer, config=deepcopy(config) | own)[
             0
         ]
@@ -164,7 +166,7 @@ class Engine:
 
     def _write(self, tensors: Callable[[str], dict[str, Tensor]], objective: Objective) -> None:
         """Set each parameter's weight and optimizer state. A step that changes no weight first makes that state."""
-        self._fill(objective, 1)
+        self._fill(objective, 1 if self.stage else 0)
         self._step(lr=0.0)
         for own in self._optimizer.state.values():  # a checkpoint from before the first update holds no count
             own["step"] *= 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
@@ -25,6 +26,7 @@ from launcher.ops.gradients import GradientSums, with_gradients
 from launcher.ops.matrices import PlainMatrix
 from launcher.ops.projection import Projection
 from launcher.ops.replay import Replays, bucket
+from launcher.ops.twins import on_random_adapters
 from launcher.plan.kernels import Kernels
 
 MOST_TRUNKS = 3  # examples that each extend the one before would otherwise go one at a time
@@ -61,8 +63,10 @@ class FusedPath(PackedPath):
         self._outputs: list[Tensor] | None = None
         inside = {id(p) for linear in self._projections.adapters for p in (linear.lora_A, linear.lora_B)}
         self._others = [p for p in family.model.parameters() if p.requires_grad and id(p) not in inside]
-        device = family.embedding.weight.device
-        self._replays = Replays(device, kernels.graph_bytes) if kernels.graph_tokens and inside else None
+        has_caps = any(parts.attention.softcap for parts in self._parts)  # which flash attention does not take
+        if not inside or self._projections.has_extras or root_of(family.model) or has_caps or not kernels.flash:
+            self.kernels = kernels = replace(kernels, graph_tokens=0, graph_bytes=0)
+        self._replays = Replays(family.embedding.weight.device, kernels.graph_bytes) if kernels.graph_tokens else None
         self._pack_head()
 
     def settle(self) -> None:
@@ -73,9 +77,17 @@ class FusedPath(PackedPath):
                 parameter.data = parameter.new_full((), torch.nan).expand(parameter.shape)  # any use of it would show
             elif id(parameter) not in weights and not parameter.requires_grad and parameter.is_cpu:
                 parameter.data = parameter.data.clone()  # one weight left in the mapped file keeps all of it in memory
-        self._parts = [block_parts(self.family, layer) for layer in layers]
+        if self.family.embedding.weight.is_cpu:  # a GPU's graphs go on reading the old ones
+            self._parts = [block_parts(self.family, layer) for layer in layers]
         if self.head_matrix:
             self.head_matrix = self.head_matrix[0], PlainMatrix(self.family.head.weight.data.T)
+
+    def twins(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+        if not self.kernels.triton:
+            return []
+        parts, (x, rotations) = self._parts[0], self._inputs(batch.tokens, batch.positions, None)
+        blocks = [kind(parts.form) for kind in (self._block, Block)]
+        return on_random_adapters(blocks, x, rotations[parts.rope], self._projections.by_layer()[0])
 
     @contextmanager
     def unchanging(self) -> Iterator[None]:
@@ -151,10 +163,8 @@ class FusedPath(PackedPath):
         return hidden, [tensor for layer in range(len(layers)) for tensor in states.pop(layer, none)]
 
     def _can_replay(self, batch: Batch) -> bool:
-        kernels = self.kernels
-        is_plain = not kernels.recompute_layers and batch.supplied is None and not root_of(self.family.model)
-        takes_flash = kernels.flash and not any(parts.attention.softcap for parts in self._parts)
-        return torch.is_grad_enabled() and is_plain and takes_flash and len(batch.tokens) <= kernels.graph_tokens
+        is_plain = not self.kernels.recompute_layers and batch.supplied is None
+        return torch.is_grad_enabled() and is_plain and len(batch.tokens) <= self.kernels.graph_tokens
 
     def _replayed(self, batch: Batch, replays: Replays) -> Tensor:
         """All layers as one CUDA graph, on a row that is filled up with a sequence that no target reads."""

@@ -49,6 +49,7 @@ class Projections:
         self.dtype, groups = layers[0][0][0].weight.dtype, [*chain(*layers)]
         self._frozen = [_joined_weights(group, form) for group in groups]
         self._makers = [partial(WithExtras, linears=group) if has_extras(group) else Projection for group in groups]
+        self.has_extras = any(map(has_extras, groups))
         adapted = [[linear for linear in group if isinstance(linear, LoraLinear)] for group in groups]
         self.adapters = [*chain(*adapted)]
         self._shapes = [(sum(len(one.lora_A) for one in group), group[0].in_features) for group in adapted if group]

@@ -51,6 +51,10 @@ class Path(ABC):
         for layer in frozen_linears(self.family) if self.kernels.matrices == "blocked" else ():
             hold_as(layer, matrix_pair(dense_weight(layer), "blocked"))
 
+    def twins(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+        """Results of its own kernels, each beside that of plain PyTorch."""
+        return []
+
     def unchanging(self) -> AbstractContextManager[None]:
         """No weight changes inside, and no gradient is taken, so what is derived from the weights may be kept."""
         return nullcontext()

@@ -150,6 +150,8 @@ class Probe:
     ) -> str | None:
         self.network.take(kind(self.network.family, kernels))
         problem = _excess("it differs from the stock model", self._rounding(expected), allowed)
+        if not problem and (twins := self.network.path.twins(self.batch.to(self.network.device))):
+            problem = _excess("its kernels differ from plain PyTorch", _distance(*zip(*twins, strict=True)), 0.1)
         if problem or gradient is None:
             return problem
         tolerance = GRADIENT_TOLERANCE[self.network.dtype] * (1.5 if kernels.matrices == "fp8" else 1)

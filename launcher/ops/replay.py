@@ -1,8 +1,9 @@
 """Recording a function's forward and backward passes as CUDA graphs, so that each takes one launch."""
 
+import gc
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,16 +42,20 @@ class Replays:
         self._device, self._pool_bytes = device, pool_bytes
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
         self._recordings: dict[Hashable, _Recording] = {}
+        self._most = MOST_RECORDINGS
         self._buffers: dict[Hashable, Tensor] = {}
         self._turn: Callable[[], _Turn | None] = lambda: None
 
     def __call__(self, key: Hashable, function: Function, *inputs: Tensor) -> Tensor:
         """`function(*inputs)`. Its kernels may depend only on `key` and the shapes, and its result is like input 0."""
         key = key, *((x.shape, x.requires_grad) for x in inputs)
-        if self._turn() or (key not in self._recordings and len(self._recordings) >= MOST_RECORDINGS):
+        if not self._turn() and key not in self._recordings and len(self._recordings) < self._most:
+            try:
+                self._recordings[key] = self._record(function, inputs)
+            except torch.OutOfMemoryError:  # while it records, the allocator cannot fall back on its cache
+                self._most = 0
+        if self._turn() or key not in self._recordings:
             return function(*inputs)
-        if key not in self._recordings:
-            self._recordings[key] = self._record(function, inputs)
         self._turn = weakref.ref(turn := _Turn())
         return _Replay.apply(self._recordings[key], turn, *inputs)
 
@@ -60,16 +65,22 @@ class Replays:
                 self._buffers[index, like.shape] = like.detach().clone()
         *held, output = (self._buffers[index, like.shape] for index, like in enumerate([*inputs, inputs[0]]))
         recording = _Recording(torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), held, output)
-        leaves = [buffer.detach().requires_grad_(x.requires_grad) for buffer, x in zip(held, inputs, strict=True)]
-        trained = [leaf for leaf in leaves if leaf.requires_grad]
         is_first = not self._recordings
+
+        def leaves_for(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            leaves = [one.detach().requires_grad_(x.requires_grad) for one, x in zip(tensors, inputs, strict=True)]
+            return leaves, [leaf for leaf in leaves if leaf.requires_grad]
+
+        # Kernels cannot be loaded during a recording, nor may cuBLAS get its workspace for the stream there.
         torch.cuda.synchronize(self._device)
+        with torch.cuda.stream(self._stream if is_first else None), torch.random.fork_rng([self._device]):
+            leaves, trained = leaves_for(inputs)
+            torch.autograd.grad(function(*leaves), trained, output, materialize_grads=True)
+            torch.cuda.synchronize(self._device)
+        if is_first:
+            torch.cuda.empty_cache()
         with torch.cuda.stream(self._stream):
-            if is_first:  # kernels are compiled, and cuBLAS gets its workspace for this stream
-                with torch.random.fork_rng([self._device]):
-                    torch.autograd.grad(function(*leaves), trained, output, materialize_grads=True)
-                torch.cuda.synchronize(self._device)
-                torch.cuda.empty_cache()
+            leaves, trained = leaves_for(held)
             with self._capturing(recording.forward):
                 torch.empty(self._pool_bytes * is_first, dtype=torch.uint8, device=self._device)
                 result = function(*leaves)
@@ -83,11 +94,13 @@ class Replays:
     @contextmanager
     def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
         """`torch.cuda.graph` would also empty the allocator's cache each time."""
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog asks about its events
-        try:
+        with ExitStack() as stack:
+            if gc.isenabled():  # to free an earlier job's graph now would spoil this one
+                gc.disable()
+                stack.callback(gc.enable)
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog asks about its events
+            stack.callback(graph.capture_end)
             yield
-        finally:
-            graph.capture_end()
 
 
 class _Replay(torch.autograd.Function):

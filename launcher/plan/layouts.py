@@ -77,8 +77,9 @@ def _with_graphs(
 ) -> Kernels:
     """For the passes that would wait for Python, as far as half the memory that is left goes."""
     model, wanted = job.model, spec.train.compile
-    is_plain = not (model.has_extras or layout.recompute_layers or spec.objective.reads_in_segments)
-    if wanted is True or not (kernels.triton and kernels.flash and is_plain) or spec.method.root_length:
+    if wanted is True or not (kernels.triton and kernels.flash):
+        return kernels
+    if layout.recompute_layers or spec.objective.reads_in_segments:  # which recompute in the backward pass
         return kernels
     if wanted == "auto":
         tokens = min(tokens, round(LAUNCH_BOUND_PRODUCTS * model.layers / model.total_parameters))

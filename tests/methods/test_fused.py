@@ -200,6 +200,7 @@ def test_replayed_passes_of_several_sizes_equal_eager_ones_while_the_weights_cha
             network.take(path)
             with flash_kernels(device):
                 results.append(our_gradient(network, sequences))
+            path.settle()  # as the probe does after its recording
         assert_same(*results, 0.01)
         for layer in lora_layers(network.model).values():
             layer.lora_B.data.normal_(std=0.01)
@@ -218,7 +219,7 @@ def test_two_passes_before_one_backward_pass_do_not_share_a_recording():
 @pytest.mark.gpu
 def test_a_replayed_pass_draws_its_dropout_from_the_seed():
     network, losses = ours("llama", torch.float16, "cuda", ALIGNED, dropout=0.5).train(), []
-    network.take(FusedPath(network.family, Kernels(True, flash=True, triton=True, graph_tokens=1000)))
+    assert probed(network, Kernels(True, flash=True, triton=True, graph_tokens=1000))[1].graph_tokens
     for seed in (0, 1, 0):
         torch.manual_seed(seed)
         losses.append(our_gradient(network, SEQUENCES)[0])
@@ -252,6 +253,18 @@ def test_the_probe_falls_back_when_a_kernel_fails_or_disagrees(monkeypatch):
     assert probed(ours("llama"), Kernels(True))[0] == "packed"
     with pytest.raises(InputError, match="FP8"):
         probed(ours("llama"), Kernels(True, matrices="fp8"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_probe_sees_a_kernels_fault_that_a_new_adapter_would_hide(monkeypatch, device):
+    from launcher.ops.gpu.gated import Gated
+
+    network, backward = ours("qwen3", device=device), Gated.backward
+    for layer in lora_layers(network.model).values():
+        layer.lora_B.data.zero_()
+    assert probed(network, Kernels(True, triton=True)) == ("fused", Kernels(True, triton=True))
+    monkeypatch.setattr(Gated, "backward", staticmethod(lambda ctx, outer, low: backward(ctx, outer, 0 * low)))
+    assert probed(network, Kernels(True, triton=True)) == ("fused", Kernels(True))
 
 
 def test_trainable_norms_and_other_families_keep_the_general_path():

@@ -127,6 +127,29 @@ def test_the_chunked_loss_equals_cross_entropy(device, targets, words, triton, t
     assert_same_with_gradients(found, expected, inputs, 1e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("slots", "width", "rank"), [(1100, 8960, 16), (77, 1000, 8), (600, 2048, 32), (600, 2048, 64)]
+)
+def test_the_ffn_kernel_in_bf16_at_real_sizes(slots, width, rank):
+    from launcher.ops.gpu.gated import Gated
+
+    torch.manual_seed(0)
+    shapes = [(slots, 2 * width), (slots, 2 * rank), (2 * width, rank), (rank, width)]
+    inputs = [(torch.randn(shape, device="cuda") / 2).bfloat16().requires_grad_() for shape in shapes]
+    joined, lows, ups, down = (x.double() for x in inputs)
+    gate, value = (
+        x + low @ up.T for x, low, up in zip(joined.chunk(2, 1), lows.chunk(2, 1), ups.chunk(2), strict=True)
+    )
+    expected = [inner := F.silu(gate) * value, inner @ down.T]
+    outers = [torch.randn_like(x).bfloat16() for x in expected]
+    results = [
+        [*outputs, *torch.autograd.grad(outputs, inputs, [outer.to(outputs[0]) for outer in outers])]
+        for outputs in (Gated.apply(*inputs, "silu"), expected)
+    ]
+    assert max((a - b).double().norm() / b.double().norm() for a, b in zip(*results, strict=True)) < 0.01
+
+
 @given(st.integers(1, 100_000))
 def test_buckets_waste_little(slots):
     assert slots <= bucket(slots) == bucket(bucket(slots)) < max(slots + 64, 1.125 * slots + 1)
