@@ -92,14 +92,21 @@ def _scores(runs: Sequence[Run], wanted: Callable[[str], bool]) -> Table:
 
 
 def _settings(runs: Sequence[Run]) -> tuple[Table, Table]:
-    """Those that differ, and the others."""
+    """Those that differ, and the others. Of a section that only some runs have, one field shows the difference."""
     header, *rows = _side_by_side(
         {run.name: {key: shown(value) for key, value in run.settings.items() if value is not None} for run in runs}
     )
-    return (
-        [header, *(row for row in rows if len(set(row[1:])) > 1)],
-        [["", "value"], *(row[:2] for row in rows if len(set(row[1:])) == 1)],
-    )
+    differing, others = [header], [["", "value"]]
+    marked: set[str] = set()
+    for key, *cells in rows:
+        present = [cell for cell, run in zip(cells, runs, strict=True) if key in run.settings]
+        values, is_partial, section = set(present), len(present) < len(runs), key.rpartition(".")[0]
+        if len(values) > 1 or (is_partial and section not in marked):
+            differing.append([key, *cells])
+            marked |= {section} if is_partial or key.endswith(".type") else set()
+        else:
+            others.append([key, *values])
+    return differing, others
 
 
 def render(folders: Sequence[RunFolder], sweep: Sweep | None = None) -> str:

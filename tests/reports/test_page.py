@@ -62,6 +62,15 @@ def test_a_runs_charts_are_drawn_and_its_data_stays_text(jobs, zerolora, browser
     assert "secret-value" not in (run / "report.html").read_text()
 
 
+def test_the_defaults_of_a_section_that_some_runs_lack_do_not_bury_what_differs(jobs, zerolora, browser, tmp_path):
+    spec, page = jobs.spec(train={"max_steps": 6}), tmp_path / "report.html"
+    changes = [{"method": {"type": "ia3"}}, {"prune": {"sparsity": 0.3}, "data": {"max_length": 99}}]
+    runs = [jobs.run(jobs.elsewhere(spec, **change)) for change in changes]
+    assert zerolora("report", *runs, "--to", page).returncode == 0
+    open_page(browser, page)
+    assert sorted(table(browser, "#differing")[0]) == ["", "data.max_length", "method.type", "prune.sparsity"]
+
+
 def test_several_runs_are_overlaid_beside_the_settings_that_differ(jobs, zerolora, browser, tmp_path, monkeypatch):
     spec = jobs.spec(output_dir=str(tmp_path / "a" / "run"))
     other = jobs.changed(spec, optimizer={"lr": 0.01}, output_dir=str(tmp_path / NAME / "run"))
