@@ -48,14 +48,13 @@ def generate(
 ) -> None:
     """Answer prompts with the trained model. With neither --prompt nor --input, each line of input is one."""
     from launcher.data.readers import read_prompts
-    from launcher.evaluation.summaries import read_summary
     from launcher.evaluation.tuned import Prompt, open_tuned
     from launcher.export.trained import Trained
     from launcher.reports.logs import logging_to_terminal
 
     with logging_to_terminal():
         tuned = open_tuned(trained := Trained.find(run, overrides or ()))
-    context = read_summary(summary, tuned.model) if summary else None
+    context = tuned.read_summary(summary) if summary else None
     rows = read_prompts(input_, tuned.format.has_prompt, _renamed_in_training(trained.folder)) if input_ else ()
     prompts: list[Prompt] = [*(prompt or ()), *rows]
     if input_ and not prompts:
@@ -96,7 +95,7 @@ def compress(
     from launcher.reports.logs import logging_to_terminal
 
     with logging_to_terminal():
-        summary = open_tuned(Trained.find(run, overrides or ())).compress(text)
+        summary = open_tuned(Trained.find(run, overrides or ()), ready=False).compress(text)
     write_summary(to.absolute(), summary)
     print(f"Wrote {len(summary)} vectors to {to}.")
 

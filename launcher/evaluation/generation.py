@@ -24,6 +24,7 @@ from launcher.ops.loss import likeliest
 Ids = list[int]
 MOST_ROWS, STOCK_ROWS = 256, 16
 CPU_CACHE_BYTES = 1 << 30
+LONGEST_MATCH = 4
 # A model's own generation config may hold any of these, and they act on greedy answers too.
 _GREEDY: dict[str, Any] = {
     "do_sample": False,
@@ -134,13 +135,13 @@ class _Answers:
     def __init__(self, prompts: list[Ids], limit: Limit) -> None:
         self.ids: list[Ids] = [[] for _ in prompts]
         self.open = set(range(len(prompts)))
-        self._room, self._stop_ids = [limit.room(prompt) for prompt in prompts], set(limit.stop_ids)
+        self.room, self._stop_ids = [limit.room(prompt) for prompt in prompts], set(limit.stop_ids)
 
     def extend(self, rows: Collection[int], tokens: Collection[int]) -> None:
         for row, token in zip(rows, tokens, strict=True):
             if row in self.open and token not in self._stop_ids:
                 self.ids[row].append(token)
-            if token in self._stop_ids or len(self.ids[row]) == self._room[row]:
+            if token in self._stop_ids or len(self.ids[row]) == self.room[row]:
                 self.open.discard(row)
 
 
@@ -154,13 +155,37 @@ def _with_cache(runner: Runner, forward: Forward, prompts: list[Ids], limit: Lim
     rows = list(range(len(prompts)))
     while answers.open:
         # To drop rows copies all the others, so it waits until that pays.
-        if store.is_full or len(rows) - len(answers.open) > len(rows) // 4:
+        if not store.room or len(rows) - len(answers.open) > len(rows) // 4:
             store.keep([place for place, row in enumerate(rows) if row in answers.open])
             rows = [row for row in rows if row in answers.open]
+        if len(rows) == 1 and not runner.network.family.packing_limit(len(prompts[rows[0]]) + limit.max_new_tokens):
+            _extend_by_guessing(forward, store, answers, rows[0], prompts[rows[0]])
+            continue
         last = [(answers.ids[row] or prompts[row])[-1] for row in rows]
         positions = [len(prompts[row]) + len(answers.ids[row]) - 1 for row in rows]
         answers.extend(rows, _likeliest(forward, next_tokens(last, positions, Extending(store))))
     return answers.ids
+
+
+def _extend_by_guessing(forward: Forward, store: KeyValues, answers: _Answers, row: int, prompt: Ids) -> None:
+    """A pass over a few tokens takes little longer than one over one. A guess is kept if the model makes it too."""
+    ids = prompt + answers.ids[row]
+    tokens = [ids[-1], *_guesses(ids)][: min(store.room, answers.room[row] - len(answers.ids[row]))]
+    positions = list(range(len(ids) - 1, len(ids) - 1 + len(tokens)))
+    found = _likeliest(forward, next_tokens(tokens, positions, Extending(store, len(tokens))))
+    kept = next((place for place in range(1, len(tokens)) if tokens[place] != found[place - 1]), len(tokens))
+    store.end -= len(tokens) - kept
+    for token in found[:kept]:
+        answers.extend([row], [token])
+
+
+def _guesses(ids: Ids) -> Ids:
+    """What followed when the text last ended as it does now. The longer the match, the more of it."""
+    text, length = np.array(ids), 0
+    ends = np.arange(len(text) - 1)
+    while length < LONGEST_MATCH and len(longer := ends[(ends >= length) & (text[ends - length] == ids[-1 - length])]):
+        ends, length = longer, length + 1
+    return np.resize(text[ends[-1] + 1 :], 2 * length - 1).tolist() if length else []
 
 
 def _without_cache(runner: Runner, forward: Forward, prompts: list[Ids], limit: Limit) -> list[Ids]:

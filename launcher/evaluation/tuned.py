@@ -1,8 +1,8 @@
 """A trained model, ready for use."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,22 +19,18 @@ from launcher.data.formats.classification import Classification
 from launcher.data.limits import Limits, layout_for
 from launcher.data.prompter import Prompter
 from launcher.data.rows import Row
-from launcher.engine.device import describe_hardware, device_for
+from launcher.engine.device import device_for
 from launcher.errors import InputError
 from launcher.evaluation.generation import Ids, Limit, generate, stock_answers
-from launcher.evaluation.runner import Runner
-from launcher.evaluation.summaries import checked, compress, reading, tokens_of
+from launcher.evaluation.held import HeldModel
+from launcher.evaluation.summaries import checked, compress, read_summary, reading, tokens_of
 from launcher.export.description import Description
 from launcher.export.trained import Trained
 from launcher.methods import make_method
-from launcher.models import paths
 from launcher.models.families import family_of
-from launcher.models.network import Network
 from launcher.models.precision import DTYPES
-from launcher.models.probe import Probe, probe_batch
 from launcher.objectives import make_objective
 from launcher.objectives.classification import Classify
-from launcher.plan.kernels import Kernels
 from launcher.spawn.environment import Place
 from launcher.spec.job import Precision
 
@@ -46,14 +42,21 @@ FEWEST_FOR_PROBE = 4  # fewer prompts do not repay the search for a faster path
 class TunedModel:
     """Prompts are put in the form that was trained: a chat turn, a template, or verbatim."""
 
-    def __init__(self, model: Any, tokenizer: Any, description: Description) -> None:
-        self.model, self.tokenizer = model, tokenizer
+    def __init__(self, model: Any, tokenizer: Any, description: Description, *, ready: bool = True) -> None:
+        """With `ready`, the time that the fixed path takes to set up is spent now, and not in a later call."""
+        self.tokenizer = tokenizer
         self._prompter = Prompter(tokenizer, description.model.template_date, family_of(model).kind)
         self.format = restore_format(description.form, self._prompter, description.objective)
         self._objective = make_objective(description.objective, self._prompter)
-        self._method = make_method(description.method)
         self._stop_ids: list[int] = description.generation_config(model).eos_token_id
-        self._fastest: tuple[type[paths.Path], Kernels] | None = None
+        self._held = HeldModel(model, make_method(description.method), self.format.sample)
+        if ready:
+            self._held.fix()
+
+    @property
+    def model(self) -> Any:
+        """Called like a model of transformers. It may be changed, so the other methods then keep no faster copy."""
+        return self._held.lend()
 
     def generate(
         self, prompt: Prompt, max_new_tokens: int = 256, *, summary: Tensor | None = None, **options: Any
@@ -67,26 +70,26 @@ class TunedModel:
     def generate_many(
         self, prompts: Sequence[Prompt], max_new_tokens: int = 256, *, summary: Tensor | None = None, **options: Any
     ) -> list[str]:
-        with reading(self.model, summary):
+        with reading(self._held.model, summary):
             if isinstance(self._objective, Classify) and not self._objective.generates:
                 return [max(chances, key=chances.__getitem__) for chances in self.classify_many(prompts)]
             encoded = [self._prompt_ids(self._text(prompt), summary) for prompt in prompts]
-            if options or len(prompts) < FEWEST_FOR_PROBE:
-                limit = Limit.of(self.model, self._stop_ids, max_new_tokens)
-                answers = stock_answers(self.model, encoded, limit, options)
+            if options or (len(prompts) < FEWEST_FOR_PROBE and not self._held.is_fixed):
+                limit = Limit.of(self._held.model, self._stop_ids, max_new_tokens)
+                answers = stock_answers(self._held.model, encoded, limit, options)
             else:
-                with self._runner(fast=True) as runner:
+                with self._held.runner(fast=True) as runner:
                     answers = generate(runner, encoded, self._stop_ids, max_new_tokens)
         return [self._prompter.decode(answer, after=prompt) for prompt, answer in zip(encoded, answers, strict=True)]
 
     def compress(self, text: str, summary: Tensor | None = None) -> Tensor:
         """After AutoCompressor training: `[vectors, width]` that stand for the text. It may continue a `summary`."""
-        tokens_of(self.model)
+        tokens_of(self._held.model)
         if not text.strip():
             raise InputError("There is no text to compress.")
         ids, spec = self._prompt_ids(Text(text), summary), self._objective.spec
-        with self._runner(fast=len(ids) > FEWEST_FOR_PROBE * max(spec.segment_lengths)) as runner:
-            return compress(runner, spec, ids, None if summary is None else checked(self.model, summary))
+        with self._held.runner(fast=len(ids) > FEWEST_FOR_PROBE * max(spec.segment_lengths)) as runner:
+            return compress(runner, spec, ids, None if summary is None else checked(self._held.model, summary))
 
     def classify(self, prompt: Prompt) -> dict[str, float]:
         """After classification: each class's probability, by name."""
@@ -96,11 +99,11 @@ class TunedModel:
         objective, format_ = self._objective, self.format
         if not isinstance(objective, Classify) or not isinstance(format_, Classification):
             raise InputError("This model was not trained for classification. Use generate or log_prob.")
-        room = Limit.of(self.model, [], 1).context
+        room = Limit.of(self._held.model, [], 1).context
         format_.limits = Limits(sys.maxsize, room, "truncate", layout=layout_for(self._prompter.kind, objective.spec))
         examples = [format_.fitted(format_.checked(_as_row(prompt)), 0) for prompt in prompts]
         found: dict[TokenSequence, list[float]] = {}
-        with self._runner(fast=len(prompts) >= FEWEST_FOR_PROBE) as runner, runner.passes() as forward:
+        with self._held.runner(fast=len(prompts) >= FEWEST_FOR_PROBE) as runner, runner.passes() as forward:
             for batch in runner.cutter.micro_batches(examples):
                 found |= dict(
                     zip(batch.sequences, objective.log_likelihoods(forward, batch)[0].softmax(1).tolist(), strict=True)
@@ -115,27 +118,15 @@ class TunedModel:
         else:
             text = self._text(prompt, completion)
             batch = pack([TokenSequence.of(self._prompt_ids(text, summary), self._prompter.answer_ids(text))])
-        with torch.no_grad(), reading(self.model, summary):
-            return -float(Network(self.model, self.model.dtype, self.model.device).loss(batch))
+        model = self._held.model
+        with reading(model, summary), self._held.runner(fast=False) as runner, torch.no_grad():
+            network = runner.network
+            with network.as_stock() if network.family.packing_limit(len(batch.sequences[0])) else nullcontext():
+                return -float(network.loss(batch))
 
-    @contextmanager
-    def _runner(self, *, fast: bool) -> Iterator[Runner]:
-        """On the fastest path that leaves `model` as callable as it was."""
-        network = Network(self.model, self.model.dtype, self.model.device)
-        family, device = network.family, network.device
-        try:
-            if self._fastest:
-                network.take(self._fastest[0](family, self._fastest[1]))
-            elif fast:
-                batch = probe_batch(self.format.sample(), family)
-                flash = describe_hardware(device, 1, 1).has_flash and network.dtype != torch.float32
-                best = (family.packing_limit(0) or ("packed",))[0]
-                probe = Probe(network, network, batch, training=False)
-                probe.choose_path(best, Kernels(True, flash=flash), self._method.fused_path(family))
-                self._fastest = type(network.path), network.path.kernels
-            yield Runner.alone(network)
-        finally:
-            network.take(paths.SinglePath(family))
+    def read_summary(self, path: str | PathLike[str]) -> Tensor:
+        """A file that `zerolora compress` wrote."""
+        return read_summary(Path(path), self._held.model)
 
     def _text(self, prompt: Prompt, answer: str | None = None) -> Text:
         if isinstance(prompt, str | Row | Mapping):
@@ -167,7 +158,7 @@ def load(run: str | PathLike[str], *, precision: Precision | None = None) -> Tun
     return open_tuned(Trained.find(Path(run)), precision)
 
 
-def open_tuned(trained: Trained, precision: Precision | None = None) -> TunedModel:
+def open_tuned(trained: Trained, precision: Precision | None = None, *, ready: bool = True) -> TunedModel:
     device = device_for(Place())
     dtype = DTYPES[precision or (trained.description.precision if device.type == "cuda" else "fp32")]
     source = trained.source()
@@ -177,4 +168,4 @@ def open_tuned(trained: Trained, precision: Precision | None = None) -> TunedMod
         for name, parameter in module.named_parameters(recurse=False):
             if parameter.requires_grad and (not is_ours or name == "token_rows"):
                 parameter.data = parameter.data.to(dtype)
-    return TunedModel(model.to(device), source.tokenizer, trained.description)
+    return TunedModel(model.to(device), source.tokenizer, trained.description, ready=ready)

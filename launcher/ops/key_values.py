@@ -33,8 +33,8 @@ class KeyValues:
         self.layers: list[list[Tensor]] = []
 
     @property
-    def is_full(self) -> bool:
-        return self.end == self.layers[0][0].shape[2]
+    def room(self) -> int:
+        return self.layers[0][0].shape[2] - self.end
 
     def keep(self, rows: Sequence[int]) -> None:
         """Drop the other rows, and make room for further tokens."""
@@ -70,28 +70,39 @@ class Filling(Attention):
 
 
 class Extending(Attention):
-    """A pass over one new token for each row."""
+    """A pass over `width` new tokens for each row, one row after the other."""
 
-    def __init__(self, store: KeyValues) -> None:
-        self._store, self._layer = store, count()
-        self._masks: dict[int, Tensor] = {}
-        store.end += 1
+    def __init__(self, store: KeyValues, width: int = 1) -> None:
+        self._store, self._width, self._layer = store, width, count()
+        self._masks: dict[int | None, Tensor] = {}
+        store.end += width
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions, kernels: Kernels
     ) -> Tensor:
-        store, end = self._store, self._store.end
-        first = max(0, end - options.window) if options.window else 0
-        keys, values = (stored[:, :, first:end] for stored in store.layers[next(self._layer)])
-        keys[:, :, -1], values[:, :, -1] = key, value
-        if first not in self._masks:
-            padding = torch.arange(first, end, device=key.device) < store.starts[:, None, None, None]
-            self._masks[first] = torch.zeros_like(padding, dtype=query.dtype).masked_fill_(padding, -torch.inf)
-        grouped = query.unflatten(1, (key.shape[1], -1))  # the heads that share a key head stand in for queries
+        end, width, window = self._store.end, self._width, options.window
+        first = max(0, end - width + 1 - window) if window else 0
+        keys, values = (stored[:, :, first:end] for stored in self._store.layers[next(self._layer)])
+        rows, key_heads, _, size = keys.shape
+        for stored, new in ((keys, key), (values, value)):
+            stored[:, :, -width:] = new.view(rows, width, key_heads, -1).transpose(1, 2)
+        # The heads that share a key head stand in for further queries.
+        grouped = query.view(rows, width, key_heads, -1, size).transpose(1, 2).flatten(2, 3)
+        if (mask := self._masks.get(window)) is None:
+            mask = self._masks[window] = self._mask(first, window, grouped)
         with torch.autocast(query.device.type, enabled=False):
             if cap := options.softcap:
-                scores = torch.tanh((grouped @ keys.mT).float() * (options.scale / cap)) * cap + self._masks[first]
-                return (scores.softmax(-1).to(values.dtype) @ values).flatten(1, 2)
-            return F.scaled_dot_product_attention(
-                grouped, keys, values, self._masks[first], scale=options.scale
-            ).flatten(1, 2)
+                scores = torch.tanh((grouped @ keys.mT).float() * (options.scale / cap)) * cap + mask
+                output = scores.softmax(-1).to(values.dtype) @ values
+            else:
+                output = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=options.scale)
+        return output.unflatten(2, (width, -1)).transpose(1, 2).reshape(*query.shape[:2], -1)
+
+    def _mask(self, first: int, window: int | None, grouped: Tensor) -> Tensor:
+        """`[rows, 1, queries, keys]`"""
+        columns = torch.arange(first, self._store.end, device=grouped.device)
+        own = columns[-self._width :, None].repeat_interleave(grouped.shape[2] // self._width, 0)
+        hidden = (columns < self._store.starts[:, None, None, None]) | (columns > own)
+        if window:
+            hidden |= columns <= own - window
+        return torch.zeros_like(hidden, dtype=grouped.dtype).masked_fill_(hidden, -torch.inf)

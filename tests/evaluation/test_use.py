@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from launcher import InputError, load
+from launcher.data.batch import next_tokens
+from launcher.evaluation import generation
+from launcher.ops.cpu_matrices import HalvedMatrix
 from tests.support import oracle, tiny
 
 
@@ -81,3 +84,43 @@ def test_a_base_that_moved_can_be_named_and_one_that_changed_is_refused(jobs, ze
     tiny.save_model(tmp_path / "base", "llama", initializer_range=0.1)
     with pytest.raises(InputError, match="have changed"):
         load(run)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "mistral", "gemma3"])
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_the_fixed_path_gives_what_stock_peft_gives_in_fp32(jobs, tmp_path, monkeypatch, name, stored):
+    base = tiny.save_model(tmp_path / "base", name, dtype=stored)
+    run, halved = jobs.run(jobs.spec(base, optimizer={"lr": 1e-2})), []
+    times = HalvedMatrix.times
+    monkeypatch.setattr(HalvedMatrix, "times", lambda *given: halved.append(1) or times(*given))
+    tuned, stock, rows = load(run), oracle.peft_model(base, run / "adapter").float(), tiny.make_rows(3, seed=2)
+    for row, example in zip(rows, oracle.encode(base, rows), strict=True):
+        expected = -oracle.mean_loss(stock, [example]).item() * (len(example[0]) - example[1])
+        assert tuned.log_prob(**row) == pytest.approx(expected, rel=2e-6)
+        ids = tuned.tokenizer(row["prompt"], return_tensors="pt").input_ids
+        answer = stock.generate(input_ids=ids, max_new_tokens=20, do_sample=False)[0, ids.shape[1] :]
+        assert tuned.generate(row["prompt"], 20) == tuned.tokenizer.decode(answer[answer != 1])
+    assert bool(halved) == (stored == torch.bfloat16 and torch.backends.quantized.engine in ("x86", "fbgemm"))
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_repeated_text_takes_fewer_passes_and_wrong_guesses_leave_no_trace(jobs, model_folder, monkeypatch, name):
+    row = {"prompt": "the cat sat on a mat and the dog ran far:", "completion": " the cat sat on a red mat" * 3}
+    run = jobs.run(jobs.spec(name, [row], optimizer={"lr": 1e-2}, train={"max_steps": 80}))
+    tuned, stock, passes = load(run), oracle.peft_model(model_folder(name), run / "adapter"), []
+    monkeypatch.setattr(generation, "next_tokens", lambda *given: passes.append(given[0]) or next_tokens(*given))
+    ids = tuned.tokenizer(row["prompt"], return_tensors="pt").input_ids
+    answer = stock.generate(input_ids=ids, max_new_tokens=18, do_sample=False)[0, ids.shape[1] :]
+    assert tuned.generate(row["prompt"], 18) == tuned.tokenizer.decode(answer[answer != 1])
+    assert len(passes) < len(answer) - 1 < sum(map(len, passes))
+
+
+def test_a_change_to_the_model_shows_in_every_later_call(jobs, tmp_path):
+    base = tiny.save_model(tmp_path / "base", "llama", dtype=torch.bfloat16)
+    tuned, row = load(jobs.run(jobs.spec(base))), {"prompt": "the cat:", "completion": " sat on"}
+    model, (example,) = tuned.model, oracle.encode(base, [row])
+    for _ in range(2):
+        model.model.layers[0].mlp.down_proj.weight.data.mul_(-2)
+        expected = -oracle.mean_loss(model, [example]).item() * (len(example[0]) - example[1])
+        assert tuned.generate_many([row["prompt"]] * 4, 6) == [tuned.generate(row["prompt"], 6, do_sample=False)] * 4
+        assert tuned.log_prob(**row) == pytest.approx(expected, rel=1e-5)
