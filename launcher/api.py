@@ -1,7 +1,6 @@
 """Training and scoring, for scripts, notebooks and the command line."""
 
 import errno
-import gc
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.errors import InputError, JobError
 from launcher.files import cache_folder, read_json
+from launcher.importing import importing
 from launcher.reports.run_folder import RunFolder
 from launcher.spawn import spawn
 from launcher.spawn.environment import Place, launched_place, local_rank_count
@@ -95,13 +95,8 @@ def run_rank(spec: JobSpec, place: Place, stop: StopRequest, *, restart: bool, h
         folder.forget_stop()
     for variable, name in KERNEL_CACHES.items():  # torch settles these while it is imported
         os.environ.setdefault(variable, str(cache_folder(name)))
-    collecting = gc.isenabled()
-    gc.disable()  # the imports make a million objects and no garbage
-    try:
+    with importing():
         from launcher.job import run_job
-    finally:
-        if collecting:
-            gc.enable()
     try:
         run_job(spec, place, stop, restart=restart, hooks=hooks or plugins.handed_hooks())
     except OSError as error:

@@ -27,6 +27,7 @@ from launcher.methods.budget import within_budget
 from launcher.methods.setup import Setup
 from launcher.models.facts import model_facts
 from launcher.models.families import Family, family_of
+from launcher.models.prunable import Prunable
 from launcher.models.source import ModelSource
 from launcher.models.summaries import stored_summary_tokens
 from launcher.models.weights import ReadWhole, grow_vocabulary
@@ -178,7 +179,7 @@ class Inputs:
         make_objective(self.spec.objective, self.prompter).check(self.train)
         check_scorable(evaluate, self.spec.objective, corpus.scored, watched)
         family = family_of(self.source.skeleton())
-        method = make_method(self.spec.method)
+        method, parts = make_method(self.spec.method), Prunable(family) if self.spec.prune else None
         method.apply(family, self.setup(self.grow(family, Tensor.detach)))
         if self.start:
             self.start.fitted(family.model)
@@ -189,9 +190,14 @@ class Inputs:
             family, self.spec.objective.held_tokens(longest), fusable=method.fused_path(family) is not None
         )
         plan = make_plan(self.spec, model, self.steps.facts(), hardware)
-        if self.spec.prune:
-            self.pruning = Pruning.of(self.spec, self.source, plan)
+        if parts:
+            self.pruning = Pruning.of(self.spec, self.source, parts, plan)
         return replace(plan, reasons=plan.reasons | {"method": self.budget_reason}) if self.budget_reason else plan
+
+    def digests(self) -> tuple[str, str | None]:
+        """Of the model, and of `prune.teacher`. It reads their files."""
+        teacher = self.pruning and self.pruning.teacher
+        return self.source.digest, teacher.digest if teacher else None
 
     def record(self, steps: int, model_digest: str) -> RunRecord:
         return RunRecord(model_digest, self.train.digest, steps, self.start_digest)

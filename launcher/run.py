@@ -15,6 +15,7 @@ if not __package__:
 from launcher.api import run_rank
 from launcher.errors import JobError
 from launcher.files import write_json
+from launcher.importing import own_process
 from launcher.reports.failure import Failure
 from launcher.spawn.environment import Place, launched_place, launcher_ids
 from launcher.spawn.signals import StopRequest, handling_stop_signals
@@ -69,6 +70,7 @@ def work(arguments: argparse.Namespace, stop: StopRequest) -> tuple[Failure | No
 
 
 def main() -> None:
+    own_process()
     arguments, stop = parse_arguments(), StopRequest(launcher_ids())
     with handling_stop_signals(stop.note):  # to the very end, as a launcher signals the others when one rank leaves
         failure, is_repeat = work(arguments, stop)

@@ -9,6 +9,7 @@ import typer
 
 from launcher.cli import before, bench, cluster, results, sweeping, training, watching
 from launcher.errors import JobError, inert
+from launcher.importing import own_process
 
 app = typer.Typer(
     help="Fine-tune Hugging Face models on DeepSpeed.",
@@ -49,6 +50,7 @@ def _before_any(context: typer.Context) -> None:
 
 
 def main() -> None:
+    own_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack what the data holds
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -52,20 +52,20 @@ class Steps:
             return members[grouped_order(self._groups[members], self._train.batch_size, rng)]
         return shuffled(members, self._examples.column("follows"), rng) if rng else members
 
+    def step(self, number: int, cutter: Cutter) -> Step:
+        examples = self.examples(number)
+        share = cutter.share(examples)
+        tokens = sum(example.tokens for example in examples)
+        batches = [replace(batch, draw=(self._train.seed, number)) for batch in cutter.micro_batches(share)]
+        return Step(number, len(examples), tokens, len(share), batches)
+
     def prepared(self, first: int, last: int, cutter: Cutter) -> Iterator[Step]:
         """Steps `first` to `last`. Each is packed while the one before it runs."""
-
-        def prepare(number: int) -> Step:
-            examples = self.examples(number)
-            share = cutter.share(examples)
-            tokens = sum(example.tokens for example in examples)
-            batches = [replace(batch, draw=(self._train.seed, number)) for batch in cutter.micro_batches(share)]
-            return Step(number, len(examples), tokens, len(share), batches)
-
         with ThreadPoolExecutor(1) as pool:
-            ahead = pool.submit(prepare, first)
-            for number in range(first, last + 1):
-                step, ahead = ahead.result(), pool.submit(prepare, number + 1)
+            coming = (pool.submit(self.step, number, cutter) for number in range(first, last + 1))
+            ahead = next(coming, None)
+            while ahead:
+                step, ahead = ahead.result(), next(coming, None)
                 yield step
 
     def facts(self, sampled: int = SAMPLED_EXAMPLES) -> DataFacts:

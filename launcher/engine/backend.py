@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from launcher.importing import importing
+
 
 @cache
 def deepspeed() -> Any:
     """DeepSpeed, on the process group that is open already. It reads its settings while it is imported."""
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
-    import deepspeed
+    with importing(hidden="mlflow"):  # which takes a second, and serves only DeepSpeed's autotuner
+        import deepspeed
 
     # It would print to standard output. The ranks' log files take its messages instead.
     logging.getLogger("DeepSpeed").handlers = [

@@ -21,7 +21,7 @@ from launcher.engine.device import describe_hardware, return_freed_memory
 from launcher.engine.usage import MIB
 from launcher.errors import JobError
 from launcher.export.formats import write_export
-from launcher.export.trained import Trained
+from launcher.export.trained import Trained, finished_run
 from launcher.files import read_json, write_json
 from launcher.methods import make_method
 from launcher.models.families import family_of
@@ -29,7 +29,6 @@ from launcher.models.positions import context_of
 from launcher.models.precision import DTYPES
 from launcher.models.source import ModelSource
 from launcher.models.weights import count_parameters, held_bytes
-from launcher.reports.run_folder import RunFolder
 from launcher.spec.objectives import head_labels
 
 log = logging.getLogger(__name__)
@@ -141,7 +140,7 @@ def bench(trained: Trained, trial: Trial) -> dict[str, Any]:
             results[f"bz{size}_speedup"] = original[key] / results[key]
     results |= {"original": original, "device": trial.device.type, "precision": precision}
     results |= {"threads": torch.get_num_threads(), "batch_sizes": list(trial.batch_sizes)}
-    if (run := RunFolder(trained.folder.parent)).result() == trained.folder and run.report.exists():
+    if run := finished_run(trained.folder):
         write_json(run.path / FILE, dict(sorted(results.items())))
         write_json(run.report, read_json(run.report) | {"efficiency": results})
     return results

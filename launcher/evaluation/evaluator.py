@@ -21,7 +21,7 @@ from launcher.evaluation.generation import Ids, generate
 from launcher.evaluation.metrics import Answer, Judge, rouge_tokenizer
 from launcher.evaluation.runner import Runner
 from launcher.files import drafting
-from launcher.objectives.base import Objective
+from launcher.objectives.base import Task
 from launcher.spec.evaluate import EvaluateSpec
 from launcher.spec.objectives import AnyObjective
 
@@ -56,7 +56,7 @@ def check_scorable(
 @dataclass(frozen=True)
 class Evaluator:
     spec: EvaluateSpec
-    objective: Objective
+    objective: Task
     prompter: Prompter
     stop_ids: Callable[[ExampleSet], list[int]]
 

@@ -1,8 +1,9 @@
 """Greedy answers to many prompts, in groups of like length."""
 
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -79,10 +80,9 @@ def generate(runner: Runner, prompts: Sequence[Ids], stop_ids: Sequence[int], ma
     else:
         continued, sizes = _without_cache if runner.filler else _by_stock, (STOCK_ROWS, sys.maxsize)
     own = _by_length(prompts)[ranks.rank :: ranks.count]
-    answers: list[Ids] = []
     with runner.passes(lambda filler: _likeliest(runner.forward, filler)) as forward:
-        for group in _groups([prompts[index] for index in own], limit, 1 if alone else sizes[0], sizes[1]):
-            answers += continued(runner, forward, group, limit)
+        answer = partial(continued, runner, forward)
+        answers = _in_groups(answer, [prompts[index] for index in own], limit, 1 if alone else sizes[0], sizes[1])
     found = dict(pair for share in ranks.gather(list(zip(own, answers, strict=True))) for pair in share)
     return [found[index] for index in range(len(prompts))]
 
@@ -91,24 +91,25 @@ def _by_length(prompts: Sequence[Ids]) -> list[int]:
     return sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
 
 
-def _groups(prompts: list[Ids], limit: Limit, most_rows: int, most_tokens: int) -> Iterator[list[Ids]]:
-    """`prompts` are sorted by length."""
-    group: list[Ids] = []
-    for prompt in prompts:
-        width = len(prompt) + limit.room(prompt)
-        if group and (len(group) == most_rows or (len(group) + 1) * width > most_tokens):
-            yield group
-            group = []
-        group.append(prompt)
-    if group:
-        yield group
+def _in_groups(
+    answer: Callable[[list[Ids], Limit], list[Ids]], prompts: Sequence[Ids], limit: Limit, rows: int, tokens: int
+) -> list[Ids]:
+    """In the order of the prompts. A group has at most so many rows, and so many tokens with its padding."""
+    groups: list[list[int]] = []
+    for index in _by_length(prompts):
+        width = len(prompts[index]) + limit.room(prompts[index])
+        if not groups or len(groups[-1]) == rows or (len(groups[-1]) + 1) * width > tokens:
+            groups.append([])
+        groups[-1].append(index)
+    found: dict[int, Ids] = {}
+    for group in groups:
+        found |= zip(group, answer([prompts[index] for index in group], limit), strict=True)
+    return [found[index] for index in range(len(prompts))]
 
 
 def _cache_tokens(runner: Runner) -> int:
-    network, config = runner.network, runner.network.family.config
-    # Not Family.key_width, which needs an anatomy: any model with replaceable attention comes here.
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    token_bytes = 2 * len(network.family.layers) * heads * network.family.head_size * network.dtype.itemsize
+    network = runner.network
+    token_bytes = 2 * len(network.family.layers) * network.family.key_width * network.dtype.itemsize
     if network.device.type != "cuda":
         return int(CPU_CACHE_BYTES // token_bytes)
     unused = torch.cuda.memory_reserved(network.device) - torch.cuda.memory_allocated(network.device)
@@ -203,7 +204,7 @@ def _by_stock(runner: Runner, forward: Forward, prompts: list[Ids], limit: Limit
 
     def computation(network: Any) -> Tensor:
         with network.as_stock():
-            answers.extend(stock_answers(network.model, prompts, limit, {}))
+            answers.extend(_stock_group(network.model, prompts, limit, {}))
         return torch.zeros(())
 
     forward(computation)
@@ -212,10 +213,7 @@ def _by_stock(runner: Runner, forward: Forward, prompts: list[Ids], limit: Limit
 
 def stock_answers(model: Any, prompts: list[Ids], limit: Limit, options: dict[str, Any]) -> list[Ids]:
     """By the `generate` of transformers. With `options`, the model's own generation config applies too."""
-    order = _by_length(prompts)
-    groups = _groups([prompts[index] for index in order], limit, STOCK_ROWS, sys.maxsize)
-    answers = (answer for group in groups for answer in _stock_group(model, group, limit, options))
-    return [answer for _, answer in sorted(zip(order, answers, strict=True))]
+    return _in_groups(partial(_stock_group, model, options=options), prompts, limit, STOCK_ROWS, sys.maxsize)
 
 
 def _stock_group(model: Any, prompts: list[Ids], limit: Limit, options: dict[str, Any]) -> list[Ids]:

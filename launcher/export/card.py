@@ -18,6 +18,7 @@ from launcher.data.rows import Row
 from launcher.export.description import Description
 from launcher.export.peft import CONFIG
 from launcher.export.serving import is_whole_model, needs_our_shapes, serving
+from launcher.export.trained import finished_run
 from launcher.files import drafting, read_json, write_json
 from launcher.reports.metrics import Scores, finite, is_overall, logged_scores
 from launcher.reports.run_folder import RunFolder, checkpoint_step
@@ -66,9 +67,8 @@ class Training:
         """Of a result, an export or a checkpoint. Scores are only ever those of these very weights."""
         if (folder / TRAINING).exists():
             return cls(**read_json(folder / TRAINING))
-        run = RunFolder.around(folder)
-        if run and folder == run.result() and (report := run.finished_report()):
-            return cls.of(read_json(run.spec), report)
+        if (run := RunFolder.around(folder)) and finished_run(folder):
+            return cls.of(read_json(run.spec), read_json(run.report))
         if run and folder.parent == run.checkpoints and re.fullmatch(r"step-\d+", folder.name):
             step = checkpoint_step(folder)
             return cls.of(read_json(run.spec), {"steps": step, "eval": logged_scores(run.metrics, step)[1]})

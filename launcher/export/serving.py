@@ -9,7 +9,7 @@ from launcher.export.description import Description
 from launcher.export.peft import CONFIG
 from launcher.files import read_json
 from launcher.methods import make_method
-from launcher.models.reshaping import SHAPE
+from launcher.models.families import SHAPE
 from launcher.spec.objectives import head_labels
 
 RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank takes

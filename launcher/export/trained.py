@@ -15,6 +15,7 @@ from launcher.errors import InputError
 from launcher.export.description import Description
 from launcher.export.folder import read_adapter
 from launcher.export.serving import is_whole_model
+from launcher.files import read_json
 from launcher.methods import make_method
 from launcher.methods.masks import Masks, Shape
 from launcher.methods.setup import Setup
@@ -55,6 +56,12 @@ class Blueprint(Stateful):
     def restore(self, state: State) -> None:
         self.untrained_ids = state.values["untrained_ids"]
         self.shape.restore(state)
+
+
+def finished_run(folder: Path) -> RunFolder | None:
+    """The run whose result `folder` is, once that run has its report."""
+    run = RunFolder(folder.parent)
+    return run if run.result() == folder and run.report.exists() else None
 
 
 def folder_source(folder: Path, description: Description) -> ModelSource:
@@ -102,8 +109,7 @@ class Trained:
         """Whose weights these are. None for an export outside its run."""
         if self.checkpoint:
             return self.checkpoint.step
-        report = (run := RunFolder(self.folder.parent)).result() == self.folder and run.finished_report()
-        return report["result_step"] if report else None
+        return read_json(run.report)["result_step"] if (run := finished_run(self.folder)) else None
 
     def as_spec(self) -> dict[str, Any]:
         """As much of a spec as the weights carry."""

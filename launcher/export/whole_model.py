@@ -21,7 +21,7 @@ from launcher.errors import JobError, listing
 from launcher.export.description import Description
 from launcher.files import draft_of, publish, remove, write_json
 from launcher.methods.targets import layer_of
-from launcher.models.reshaping import SHAPE
+from launcher.models.families import SHAPE
 from launcher.models.summaries import SUMMARY_FILE, SUMMARY_KEY, stored_summary_tokens
 
 FILE_BYTES = 1 << 30

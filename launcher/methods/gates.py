@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from launcher.data.batch import Batch
 from launcher.errors import InputError
-from launcher.methods.rooting import CACHE_NAMES, by_name, cached_tokens
+from launcher.methods.rooting import by_name, cached_tokens
 from launcher.models.anatomy import Side
 from launcher.models.families import Family
 from launcher.models.root import root_of
 from launcher.models.stock import padded
+from launcher.models.tree_backend import CACHE_NAMES
 
 DEVIATION = 0.02
 Mean = Callable[[Tensor], Tensor]

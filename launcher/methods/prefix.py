@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from launcher.methods.base import Method
 from launcher.methods.gates import Gates
-from launcher.methods.rooting import CACHE_NAMES, Rooting, add_root, by_name
+from launcher.methods.rooting import Rooting, add_root, by_name
 from launcher.methods.setup import Setup
 from launcher.models.anatomy import Side
 from launcher.models.families import Family
 from launcher.models.linear import tap
 from launcher.models.root import Root, with_supplied
+from launcher.models.tree_backend import CACHE_NAMES
 from launcher.models.weights import whole_shape
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from launcher.models.anatomy import Side
 from launcher.models.families import Family
 from launcher.models.root import Root
-from launcher.models.tree_backend import CACHE_NAMES
+from launcher.models.tree_backend import cache_among
 
 
 def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def cached_tokens(arguments: dict[str, Any]) -> int:
-    cache = next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
+    cache = cache_among(arguments)
     return 0 if cache is None else int(cache.get_seq_length())
 
 

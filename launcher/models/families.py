@@ -17,6 +17,8 @@ from launcher.models.linear import MatrixConv1D, MatrixLinear, linear_sizes
 from launcher.ops.loss import LogitTransform
 from launcher.spec.job import Packing
 
+SHAPE = "pruned_shape"
+"""The entry of a cut model's config that has each sublayer's size."""
 QkvLayout = Literal["contiguous", "per_head", "thirds"]
 # Each name goes with one layout in all the models that use it, except where a family says otherwise.
 FUSED_QKV: dict[str, QkvLayout] = {
@@ -111,12 +113,12 @@ class Family:
 
     @property
     def width(self) -> int:
-        return int(self.config.pruned_shape["hidden"] if self.is_pruned else self.config.hidden_size)
+        return int(getattr(self.config, SHAPE)["hidden"] if self.is_pruned else self.config.hidden_size)
 
     @property
     def is_pruned(self) -> bool:
         """To sizes that its config's own fields do not state."""
-        return bool(getattr(self.config, "pruned_shape", None))
+        return bool(getattr(self.config, SHAPE, None))
 
     @property
     def output_scale(self) -> float:
@@ -127,7 +129,10 @@ class Family:
 
     @property
     def key_width(self) -> int:
-        """Of one token's keys in one layer."""
+        """Of one token's keys in one layer. In a pruned model, at most."""
+        if self.is_pruned or not self.has_anatomy:
+            heads = getattr(self.config, "num_key_value_heads", None) or self.config.num_attention_heads
+            return int(heads * self.head_size)
         parts = self.blocks()[0].attentions[0]
         outputs, layout = linear_sizes(self.part(parts.key))[1], self.qkv_layout(parts.key)
         return len(self.qkv_rows(layout, outputs)[1]) if layout else outputs

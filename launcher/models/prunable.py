@@ -57,7 +57,7 @@ class Prunable:
         if config.model_type not in PRUNABLE or not family.has_anatomy:
             raise InputError(f"prune: a {config.model_type} model cannot be pruned. These can: {', '.join(PRUNABLE)}.")
         self.kind, self.head_size = family.kind, int(getattr(config, "d_kv", None) or family.head_size)
-        heads = config.num_attention_heads
+        self.is_pruned, heads = family.is_pruned, config.num_attention_heads
         self.queries_per_key: int = heads // (getattr(config, "num_key_value_heads", None) or heads)
         self.sublayers = [one for block in family.blocks() for one in self._sublayers(family, block)]
         self.counts = {HIDDEN: whole_shape(family.embedding.weight)[1]} | {s.group: s.count for s in self.sublayers}

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from launcher.models.families import Family, family_of
+from launcher.models.families import SHAPE, Family, family_of
 from launcher.models.prunable import HIDDEN, Choice, Prunable, Sublayer
-from launcher.models.tree_backend import CACHE_NAMES
+from launcher.models.tree_backend import cache_among
 from launcher.models.weights import replace_parameter
-
-SHAPE = "pruned_shape"
 
 
 class EmptiedAttention(nn.Module):
@@ -29,7 +27,7 @@ class EmptiedAttention(nn.Module):
         self.is_t5 = hasattr(attention, "o")
 
     def forward(self, hidden_states: Tensor, *_: Any, **options: Any) -> tuple[Tensor | None, ...]:
-        cache = next((options[name] for name in CACHE_NAMES if options.get(name) is not None), None)
+        cache = cache_among(options)
         if cache is not None and options.get("key_value_states") is None:  # a model counts its tokens by the cache
             mark = hidden_states[:, None, :, :1]
             getattr(cache, "self_attention_cache", cache).update(mark, mark, self.layer_idx)

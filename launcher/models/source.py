@@ -22,12 +22,12 @@ from launcher.data.example import ModelKind
 from launcher.errors import InputError, listing
 from launcher.files import file_digest, json_digest, read_json
 from launcher.models.configs import names_a_type, read_config, suit_to_tokenizer
-from launcher.models.families import Family, family_of, family_type
+from launcher.models.families import SHAPE, Family, family_of, family_type
 from launcher.models.mask_files import mask_files, read_masks
 from launcher.models.model_files import check_folder, hub_commit, hub_problem, stored_tensor, weight_files
 from launcher.models.positions import context_of, lengthen_positions
 from launcher.models.prunable import Prunable
-from launcher.models.reshaping import SHAPE, cut_model, restore_shape, shaped_class
+from launcher.models.reshaping import cut_model, restore_shape, shaped_class
 from launcher.models.summaries import SUMMARY_FILE
 from launcher.models.weights import ReadWhole, quantise
 from launcher.spec.job import ModelSpec

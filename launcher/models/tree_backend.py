@@ -1,6 +1,6 @@
 """Prefix-tree attention as a backend in the public registries of transformers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,11 @@ NAME = "prefix_tree"
 CACHE_NAMES = ("cache", "past_key_values", "layer_past")  # by version of transformers, and by family
 # Tensors that models hand to every backend, and that change nothing about attention.
 _HARMLESS = {"position_ids", "cache_position"}
+
+
+def cache_among(arguments: Mapping[str, Any]) -> Any:
+    """The cache of keys and values that a module is called with, or None."""
+    return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,26 @@ class Workload:
     """For the terms whose weight is not 1."""
 
 
-class Objective(Stateful, ABC):
+class Objective(ABC):
+    """What the engine minimises."""
+
+    spec: Any
+
+    def cutter(self, cutter: Cutter) -> Cutter:
+        """How examples are put into its micro-batches."""
+        return cutter
+
+    @abstractmethod
+    def workload(self, batches: Sequence[Batch]) -> Workload: ...
+
+    @abstractmethod
+    def losses(self, forward: Forward, batch: Batch) -> Iterator[Loss]:
+        """One loss for each pass. Each is back-propagated before the next is asked for."""
+
+
+class Task(Objective, Stateful):
+    """An objective that a spec can name. It also scores held-out examples."""
+
     name = "objective"
     needs_start: ClassVar[bool] = False
     """If so, the job fills `start` before the first step."""
@@ -60,10 +79,6 @@ class Objective(Stateful, ABC):
     def check(self, examples: Iterable[Example]) -> None:
         """Refuse training data that it could not learn from."""
 
-    def cutter(self, cutter: Cutter) -> Cutter:
-        """How examples are put into its micro-batches."""
-        return cutter
-
     def one_pass(self, forward: Forward, batch: Batch) -> Tensor:
         """Of the kind that `measure` makes. A rank that has run out of examples makes these."""
         return forward(lambda network: network.scores(batch))
@@ -71,13 +86,6 @@ class Objective(Stateful, ABC):
     def judge(self, answers: Sequence[tuple[TokenSequence, str]]) -> dict[str, float]:
         """Metrics from each example with the answer that was generated for it."""
         return {}
-
-    @abstractmethod
-    def workload(self, batches: Sequence[Batch]) -> Workload: ...
-
-    @abstractmethod
-    def losses(self, forward: Forward, batch: Batch) -> Iterator[Loss]:
-        """One loss for each pass. Each is back-propagated before the next is asked for."""
 
     @abstractmethod
     def measure(self, forward: Forward, batch: Batch) -> dict[str, float]:

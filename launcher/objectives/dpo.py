@@ -7,11 +7,11 @@ from torch import Tensor
 
 from launcher.data.batch import Batch
 from launcher.models.network import Forward
-from launcher.objectives.base import Loss, Objective, Workload
+from launcher.objectives.base import Loss, Task, Workload
 from launcher.spec.objectives import DpoSpec
 
 
-class Dpo(Objective):
+class Dpo(Task):
     spec: DpoSpec
     needs_start = True
 

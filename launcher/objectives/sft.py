@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from launcher.data.batch import Batch
 from launcher.models.network import Forward
-from launcher.objectives.base import Loss, Objective, Workload
+from launcher.objectives.base import Loss, Task, Workload
 
 
-class Sft(Objective):
+class Sft(Task):
     def workload(self, batches: Sequence[Batch]) -> Workload:
         return Workload({"loss": sum(len(batch.target_labels) for batch in batches)}, passes=len(batches))
 

@@ -30,12 +30,12 @@ class Pruning:
     teacher: OtherModel | None
 
     @classmethod
-    def of(cls, job: JobSpec, source: ModelSource, plan: Plan) -> Self:
-        spec, family = job.prune, family_of(source.skeleton())
+    def of(cls, job: JobSpec, source: ModelSource, parts: Prunable, plan: Plan) -> Self:
+        spec = job.prune
         assert spec
         if job.objective.type == "dpo":
             raise InputError("prune does not work with preference data. Prune first, and tune the result on that.")
-        parts, timetable = Prunable(family), Timetable.of(spec, plan.schedule.steps)
+        timetable = Timetable.of(spec, plan.schedule.steps)
         if plan.packing != "packed":
             cause = plan.reasons["packing"]
             raise InputError(f'prune needs train.packing "packed", as padding would be scored too ({cause}).')
@@ -47,9 +47,9 @@ class Pruning:
                 raise InputError(f"prune.masks: {error}") from None
         # T5's heads must be alike from the start, and another model can still be made so.
         if spec.shape == "uniform" and (
-            not spec.sparsity or (family.kind == "encoder_decoder" and (spec.masks or family.is_pruned))
+            not spec.sparsity or (parts.kind == "encoder_decoder" and (spec.masks or parts.is_pruned))
         ):
-            cut_model(family, kept)
+            cut_model(family := family_of(source.skeleton()), kept)
             if not stock_form(family):
                 raise InputError('prune.shape: no stock config can state what the masks leave. Set it to "free".')
         if spec.sparsity:

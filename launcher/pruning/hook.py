@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from launcher.errors import InputError, JobError
 from launcher.methods.lora_layer import lora_layers
 from launcher.methods.masks import Masks, Shape
 from launcher.models.families import Family
+from launcher.models.mask_files import write_masks
 from launcher.models.network import Network
 from launcher.models.probe import probe_batch
 from launcher.models.prunable import HIDDEN, Choice
@@ -57,7 +59,15 @@ class Prune(Hook):
 
     name = "prune"
 
-    def __init__(self, pruning: Pruning, shape: Shape, objective: WhilePruning, seed: int, job: Services) -> None:
+    def __init__(
+        self,
+        pruning: Pruning,
+        shape: Shape,
+        objective: WhilePruning,
+        seed: int,
+        teacher_digest: str | None,
+        job: Services,
+    ) -> None:
         self._pruning, self._shape, self._objective, self._seed, self._job = pruning, shape, objective, seed, job
         self._spec, self._parts, self._timetable = pruning.spec, pruning.parts, pruning.timetable
         self._alive = {group: torch.ones(count, dtype=torch.bool) for group, count in self._parts.counts.items()}
@@ -69,7 +79,7 @@ class Prune(Hook):
         self._masks: Masks | None = None
         self._salience: Salience | None = None
         self._other: Teacher | None = None
-        self._teacher_digest = pruning.teacher.digest if pruning.teacher else None
+        self._teacher_digest = teacher_digest
         self._gradient_scale = 1.0
 
     @property
@@ -252,6 +262,9 @@ class Prune(Hook):
         )
         self._snapshot = Snapshot()
         return kept
+
+    def write_masks(self, path: Path) -> None:
+        write_masks(path, self._parts, self._shape.kept)
 
     def report(self) -> dict[str, Any]:
         counts = self._counts

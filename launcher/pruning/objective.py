@@ -1,6 +1,6 @@
 """A job's objective while it prunes: its passes are scored, and may carry distillation's terms."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ class WhilePruning(Objective):
     """The hook sets `salience`, `distil` and `weight` for each step."""
 
     def __init__(self, task: Objective, *, with_layers: bool) -> None:
-        super().__init__(task.spec, task.prompter)
+        self.spec = task.spec
         self._task, self._terms = task, [term for term in WEIGHTS if with_layers or term != "distill_layers"]
         self.salience: Salience | None = None
         self.distil: Callable[[Network, Batch], Tensor] | None = None
@@ -46,9 +46,3 @@ class WhilePruning(Objective):
             totals = forward(lambda network: distil(network, batch))
             first, *others = map(Loss, ("task", *self._terms), totals)
             yield replace(first, beside=tuple(others))
-
-    def measure(self, forward: Forward, batch: Batch) -> dict[str, float]:
-        return self._task.measure(forward, batch)
-
-    def scores(self, sums: Mapping[str, float]) -> dict[str, float]:
-        return self._task.scores(sums)

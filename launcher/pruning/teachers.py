@@ -14,7 +14,7 @@ from launcher.export.description import FILE
 from launcher.export.trained import Trained
 from launcher.files import file_digest, json_digest
 from launcher.methods.masks import Masks
-from launcher.models.families import Family, family_of
+from launcher.models.families import SHAPE, Family, family_of
 from launcher.models.network import Network
 from launcher.models.probe import Probe
 from launcher.models.source import ModelSource
@@ -86,7 +86,7 @@ class OtherModel:
         return json_digest([self._source.digest, *map(file_digest, files)])
 
     def check_width(self, width: int) -> None:
-        if self._source.config.hidden_size != width or getattr(self._source.config, "pruned_shape", None):
+        if self._source.config.hidden_size != width or getattr(self._source.config, SHAPE, None):
             raise InputError('prune.teacher is not as wide as the model. Set prune.distill to "logits".')
 
     def download(self) -> None:
