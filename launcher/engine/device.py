@@ -74,14 +74,18 @@ def describe_hardware(device: torch.device, ranks: int, local_ranks: int) -> Har
     )
 
 
+def limit_kept_kernels() -> None:
+    """oneDNN keeps one of about 0.5 MB for each shape that it has met, and no two passes have the same shapes."""
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "160")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
+
+
 @contextmanager
 def using_device(device: torch.device, place: Place, *, tf32: bool) -> Iterator[None]:
     """A notebook gets its own settings and random numbers back afterwards."""
     threads, matmul = torch.get_num_threads(), torch.backends.cuda.matmul
     fp32_precision = matmul.fp32_precision
-    # oneDNN keeps a kernel of about 0.5 MB for each shape that it has met, and no two passes have the same shapes.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "160")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
+    limit_kept_kernels()
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.reset_peak_memory_stats(device)

@@ -74,8 +74,8 @@ class Trial:
 
     def _of_batch(self, forward: Callable[[], object], size: int, weights_bytes: int) -> dict[str, float]:
         with _PeakMemory() as memory:
-            forward()
-        self._passes(forward, WARM_UP_PASSES - 1, self.seconds / 6)
+            first = self._passes(forward, 1, 0)
+        self._passes(forward, WARM_UP_PASSES, self.seconds / 6, first)
         times = self._passes(forward, TIMED_PASSES, 0)
         long_run = self._passes(forward, 1, self.seconds) if self.seconds else times
         results = {"t_mean": statistics.fmean(times), "t_std": statistics.pstdev(times)}
@@ -83,8 +83,11 @@ class Trial:
             results |= {f"{name}_mean": held / MIB, f"{name}_std": 0.0}
         return results | {"throughput": size / statistics.fmean(long_run)}
 
-    def _passes(self, forward: Callable[[], object], count: int, seconds: float) -> list[float]:
-        times: list[float] = []
+    def _passes(
+        self, forward: Callable[[], object], count: int, seconds: float, made: Sequence[float] = ()
+    ) -> list[float]:
+        """The seconds of each, with those that were `made` before."""
+        times = list(made)
         patience = max(LEAST_PATIENCE_SECONDS, 2 * self.seconds)
         while sum(times) < seconds or (len(times) < count and sum(times) < patience):
             started = time.perf_counter()

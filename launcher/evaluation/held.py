@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from launcher.data.example import TokenSequence
-from launcher.engine.device import describe_hardware
+from launcher.engine.device import describe_hardware, limit_kept_kernels
 from launcher.evaluation.runner import Runner
 from launcher.methods.base import Method
 from launcher.methods.fixed import FixedPath
@@ -62,6 +62,7 @@ class HeldModel:
         if self._fastest:
             network.take(self._fastest[0](family, self._fastest[1]))
             return
+        limit_kept_kernels()
         flash = describe_hardware(network.device, 1, 1).has_flash and network.dtype != torch.float32
         best = (family.packing_limit(0) or ("packed",))[0]
         probe = Probe(network, network, probe_batch(self._sample(), family), training=False)

@@ -24,7 +24,7 @@ from launcher.models.families import family_of
 from launcher.models.network import Network
 from launcher.models.positions import context_of
 from launcher.models.summaries import SummaryTokens, summary_tokens
-from launcher.objectives.segments import Segment, extended_prompt, read_segments
+from launcher.objectives.segments import GrowingPrompt, Segment, extended_prompt, read_segments
 from launcher.spec.objectives import AutoCompressorSpec
 
 log = logging.getLogger(__name__)
@@ -55,8 +55,11 @@ def checked(model: Any, summary: Any, origin: str = "summary") -> Tensor:
 def compress(runner: Runner, spec: AutoCompressorSpec, ids: Sequence[int], prompt: Tensor | None) -> Tensor:
     """The soft prompt for whatever follows `ids`."""
     model, start, lengths = runner.network.model, 0, cycle(spec.segment_lengths)
+    growing = GrowingPrompt() if GrowingPrompt.suits(spec, runner.network) else None
 
     def summary_of(segment: Segment, network: Network) -> Tensor:
+        if growing:
+            return growing.summary(network, segment, prompt).float()
         return read_segments(network, [segment], [prompt])[1].float()
 
     with runner.passes() as forward:

@@ -1,6 +1,7 @@
 """Cutting documents into segments, and reading one segment of each in a flat row."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, count, pairwise
@@ -13,6 +14,7 @@ from launcher.data.batch import Batch, joined
 from launcher.data.example import TokenSequence
 from launcher.models.network import Network
 from launcher.models.summaries import summary_tokens
+from launcher.ops.key_values import Continuing
 from launcher.ops.tree import Branch, Tree, moved
 from launcher.spec.objectives import AutoCompressorSpec
 
@@ -66,6 +68,32 @@ def read_segments(
 
     Returns the path's features for all targets, and the summaries, `[summarised segments * summary tokens, width]`.
     """
+    return network.path.features_and_states(*_laid_out(network, segments, prompts))
+
+
+class GrowingPrompt:
+    """Summarises one segment after another, behind a soft prompt that only grows. Each vector is read once."""
+
+    def __init__(self) -> None:
+        self._layers: list[list[Tensor]] = []
+        self._read = 0
+
+    @staticmethod
+    def suits(spec: AutoCompressorSpec, network: Network) -> bool:
+        return spec.accumulate_summary and network.path.shares and not network.family.packing_limit(sys.maxsize)
+
+    def summary(self, network: Network, segment: Segment, prompt: Tensor | None) -> Tensor:
+        past, new = self._read, None if prompt is None else prompt[self._read :]
+        self._read = 0 if prompt is None else len(prompt)
+        batch, kept = _laid_out(network, [segment], [new], past)
+        attention = Continuing(self._layers, self._read - past)
+        return network.path.features_and_states(replace(batch, attention=attention), kept)[1]
+
+
+def _laid_out(
+    network: Network, segments: Sequence[Segment], prompts: Sequence[Tensor | None], past: int = 0
+) -> tuple[Batch, Tensor]:
+    """The row, and the summary tokens' slots. A lone segment may follow `past` vectors that the row leaves out."""
     table = summary_tokens(network.model)
     given = [table(), *(prompt for prompt in prompts if prompt is not None)] if table else []
     size = supplied = len(given[0]) if given else 0
@@ -76,18 +104,18 @@ def read_segments(
         if table and table.learned_positions:
             positions += [np.full(before, -1), np.arange(own), np.full(after, -1)]
         else:
-            positions.append(np.arange(before + own + after))
+            positions.append(past + np.arange(before + own + after))
         targets.append(slots + before + segment.places)
         kept.append(slots + before + own + np.arange(after))
-        branches.append(Branch(row := slice(slots, slots + before + own + after), (row,)))
+        row = slice(slots, slots + before + own + after)
+        branches.append(Branch(row, (slice(row.start, past + row.stop),)))
         slots, supplied = row.stop, supplied + before
 
     labels, rows = joined([one.labels for one in segments]), np.arange(len(segments))
     owners = joined([rows.repeat([len(one.places) for one in segments])])
-    batch = Batch((), joined(tokens), joined(positions), Tree(branches), joined(targets), labels, owners)
+    batch = Batch((), joined(tokens), joined(positions), Tree(branches, past), joined(targets), labels, owners)
     vectors = torch.cat([part.float() for part in given]) if given else None
-    batch = replace(batch.to(network.device), supplied=vectors)
-    return network.path.features_and_states(batch, moved(joined(kept), network.device))
+    return replace(batch.to(network.device), supplied=vectors), moved(joined(kept), network.device)
 
 
 def extended_prompt(spec: AutoCompressorSpec, prompt: Tensor | None, summary: Tensor) -> Tensor:

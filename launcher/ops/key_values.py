@@ -24,6 +24,22 @@ class Attention:
         return tree_attention(query, key, value, tree, options, kernels)
 
 
+class Continuing(Attention):
+    """A pass over one sequence that follows the keys and values in `layers`. Its first `kept` slots are added there."""
+
+    def __init__(self, layers: list[list[Tensor]], kept: int) -> None:
+        self._layers, self._kept, self._layer = layers, kept, count()
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions, kernels: Kernels
+    ) -> Tensor:
+        if (layer := next(self._layer)) == len(self._layers):
+            self._layers.append([key[:0], value[:0]])
+        key, value = (torch.cat(parts) for parts in zip(self._layers[layer], (key, value), strict=True))
+        self._layers[layer] = [states[: tree.past + self._kept] for states in (key, value)]
+        return super().__call__(query, key, value, tree, options, kernels)
+
+
 class KeyValues:
     """For each layer, keys and values as `[rows, key heads, columns, dim]`. All rows end in the same column."""
 

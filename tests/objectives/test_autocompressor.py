@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from launcher import InputError, load
 from launcher.data.example import TokenSequence
+from launcher.evaluation.tuned import FEWEST_FOR_PROBE
 from launcher.objectives.segments import random_lengths, substeps
 from launcher.spec.objectives import AutoCompressorSpec
 from tests.support import compressor, oracle, stock, tiny
@@ -170,6 +171,12 @@ def test_a_summary_is_made_and_read_as_in_the_written_out_method(jobs, model_fol
         expected = torch.cat([expected, compressor.read(model, expected, segment, table)[1]])
     without = tuned.log_prob("the cat", " sat")
     torch.testing.assert_close(summary := tuned.compress(TEXT), expected, rtol=0, atol=2e-4)
+    more = torch.tensor(tuned.tokenizer(TEXT * 3, add_special_tokens=False).input_ids)
+    longer = expected
+    for segment in (part for pair in more.split(12) for part in pair.split(7)):
+        longer = torch.cat([longer, compressor.read(model, longer, segment, table)[1]])
+    assert len(more) > FEWEST_FOR_PROBE * 7, "so that a path is taken that reads each vector once"
+    torch.testing.assert_close(tuned.compress(TEXT * 3, summary), longer, rtol=0, atol=5e-4)
 
     def logits(ids):
         return compressor.read(model, expected, torch.tensor(ids), table[:0])[0]
