@@ -67,7 +67,8 @@ class FixedPath(FusedPath):
             return replace(projection, frozen=replace(projection.frozen, weight=(faster[forward], backward)))
 
         self._kept = [[*map(sped_up, layer)] for layer in layers]
-        self.head_matrix = faster[head], PlainMatrix(head.values.T)
+        if not family.classifies:
+            self.head_matrix = faster[head], PlainMatrix(head.values.T)
 
     def attention(self) -> None:
         """The model's own is never called."""

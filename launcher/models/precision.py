@@ -26,12 +26,21 @@ class Float32Arithmetic(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "linear" and not kwargs and _suits_onednn(*args[:2]):
+            x, weight, bias = map(_widened, (*args, None)[:3])
+            return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
         if name in _WITH_WEIGHTS:
             return func(*map(_widened, args), **{key: _widened(value) for key, value in kwargs.items()})
         result = func(*args, **kwargs)
         if name == "to" and args[0].dtype == torch.float32 and result.dtype in (torch.float16, torch.bfloat16):
             return args[0].to(result.device)  # T5 casts to its weights' precision at every norm
         return _widened(result) if name == "embedding" else result
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    """For the few rows of a check, it is up to twice as fast as torch's own product."""
+    is_large = weight.is_contiguous() and weight.numel() >= 1 << 16 and x.ndim >= weight.ndim == 2 and x.numel() > 0
+    return is_large and x.is_cpu and not torch.is_grad_enabled() and torch.backends.mkldnn.is_available()
 
 
 def _widened(value: Any) -> Any:

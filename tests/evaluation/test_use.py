@@ -8,6 +8,7 @@ import torch
 from launcher import InputError, load
 from launcher.data.batch import next_tokens
 from launcher.evaluation import generation
+from launcher.models.precision import Float32Arithmetic
 from launcher.ops.cpu_matrices import HalvedMatrix
 from tests.support import oracle, tiny
 
@@ -124,3 +125,11 @@ def test_a_change_to_the_model_shows_in_every_later_call(jobs, tmp_path):
         expected = -oracle.mean_loss(model, [example]).item() * (len(example[0]) - example[1])
         assert tuned.generate_many([row["prompt"]] * 4, 6) == [tuned.generate(row["prompt"], 6, do_sample=False)] * 4
         assert tuned.log_prob(**row) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_fp32_arithmetic_on_large_half_precision_weights_is_that_of_fp32(bias):
+    layer, x = torch.nn.Linear(300, 257, bias=bias).bfloat16(), torch.randn(3, 2, 300).transpose(0, 1)
+    with torch.no_grad(), Float32Arithmetic():
+        found = layer(x)
+    torch.testing.assert_close(found, layer.float()(x), rtol=0, atol=1e-5)
