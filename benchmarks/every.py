@@ -120,6 +120,7 @@ class Bench:
         seconds = {"python": sum(call(tuned.log_prob, row["prompt"], row["completion"]) for row in rows)}
         yield "`log_prob`", seconds | {"peer in Python": peer("log_prob", asked)["peer in Python"]}
         if size is SIZES["small"]:  # which depend on the model alone
+            yield "`load`", {"python": call(launcher.load, run)}
             merging = command("export", run, "--format=merged", "--to", self.new())
             yield "`export`", {"command": merging, "peer": peer("export", self.new())["peer"]}
             yield "`bench --seconds 0`", {"command": command("bench", run, "--seconds=0")}

@@ -15,6 +15,8 @@ from launcher.reports.metrics import finite
 from launcher.reports.run_folder import RunFolder
 from launcher.spawn.work import Scoring
 
+FEWEST_TOKENS_FOR_SET_UP = 48  # a shorter answer is done before the fixed path has repaid its set-up
+
 
 def evaluate(
     spec_or_run: Annotated[Path, typer.Argument(help="A run or checkpoint, or a spec for the model before training.")],
@@ -52,8 +54,9 @@ def generate(
     from launcher.export.trained import Trained
     from launcher.reports.logs import logging_to_terminal
 
+    is_brief = bool(prompt or input_) and max_new_tokens < FEWEST_TOKENS_FOR_SET_UP
     with logging_to_terminal():
-        tuned = open_tuned(trained := Trained.find(run, overrides or ()))
+        tuned = open_tuned(trained := Trained.find(run, overrides or ()), ready=not is_brief)
     context = tuned.read_summary(summary) if summary else None
     rows = read_prompts(input_, tuned.format.has_prompt, _renamed_in_training(trained.folder)) if input_ else ()
     prompts: list[Prompt] = [*(prompt or ()), *rows]

@@ -1,5 +1,6 @@
 """Where a model comes from: its config, tokenizer and weights."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -168,6 +169,8 @@ class ModelSource:
                 torch.default_generator.manual_seed(self.seed)
                 drawn = self._from_config(dtype=dtype or torch.float32, attn_implementation="eager" if capped else None)
             return self._finished(drawn.eval(), read)
+        if not torch.cuda.is_available():  # memory from the loader's threads could not be reused once it is freed
+            os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
         loader = self._auto_class
         if getattr(self.config, SHAPE, None):
             loader = shaped_class(loader._model_mapping[type(self.config)])
