@@ -180,7 +180,7 @@ class Job:
             if self.task.needs_start:  # now, before a checkpoint replaces the weights
                 self._score_start(engine)
             if checkpoint:
-                engine.restore(checkpoint, objective, self.stopping.check)
+                self._restore(engine, checkpoint)
             setup_seconds = time.monotonic() - self.started
             cutter = objective.cutter(engine.cutter)
             steps = self.inputs.steps.prepared(progress.step + 1, progress.schedule.steps, cutter)
@@ -203,7 +203,11 @@ class Job:
         if progress.best_step not in (None, progress.step):
             if not (best := self._checkpoint(f"step-{progress.best_step}")):
                 raise JobError(f"The best checkpoint, step-{progress.best_step}, is gone. Unset evaluate.best.")
-            engine.restore(best, self.objective, self.stopping.check)
+            self._restore(engine, best)
+
+    def _restore(self, engine: Engine, checkpoint: Checkpoint) -> None:
+        with checkpoint.reading():
+            engine.restore(checkpoint, self.objective, self.stopping.check)
 
     def _hooks_and_parts(self, users: Sequence[Hook]) -> tuple[list[Hook], list[Stateful]]:
         hooks = [*self.first_hooks, self.evaluate, *wrapped(users, self.evaluate.after_step)]

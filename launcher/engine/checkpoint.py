@@ -5,6 +5,9 @@ A checkpoint is a manifest and safetensors files. Each tensor is whole, and is s
 """
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +25,14 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+OPEN_FILES = 4
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._manifest: dict[str, Any] = read_versioned(folder / MANIFEST, FORMAT)
+        self._open: Callable[[str], Any] = self._open_anew
         self._groups: dict[str, dict[str, str]] = {}
         for file, entry in self._manifest["files"].items():
             for key in entry["tensors"]:
@@ -41,6 +46,15 @@ class Checkpoint:
     @property
     def parameter_names(self) -> list[str]:
         return [group.removeprefix("parameters/") for group in self._groups if group.startswith("parameters/")]
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For many tensors in a row. To open a file reads its whole index, so the latest few stay open inside."""
+        self._open = lru_cache(OPEN_FILES)(self._open_anew)
+        try:
+            yield
+        finally:
+            self._open = self._open_anew
 
     def parameter(self, name: str) -> dict[str, Tensor]:
         """The weight and its optimizer state."""
@@ -71,8 +85,10 @@ class Checkpoint:
         return {name: self._tensor(group, name) for name in self._groups.get(group, {})}
 
     def _tensor(self, group: str, name: str) -> Tensor:
-        with safe_open(self.folder / self._groups[group][name], "pt") as file:
-            return file.get_tensor(f"{group}/{name}")
+        return self._open(self._groups[group][name]).get_tensor(f"{group}/{name}")
+
+    def _open_anew(self, file: str) -> Any:
+        return safe_open(self.folder / file, "pt")
 
 
 def newest_whole(folders: list[Path], ranks: Ranks) -> Checkpoint | None:

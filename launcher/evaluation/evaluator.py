@@ -20,6 +20,7 @@ from launcher.errors import InputError
 from launcher.evaluation.generation import Ids, generate
 from launcher.evaluation.metrics import Answer, Judge, rouge_tokenizer
 from launcher.evaluation.runner import Runner
+from launcher.export.description import own_stop_ids
 from launcher.files import drafting
 from launcher.objectives.base import Task
 from launcher.spec.evaluate import EvaluateSpec
@@ -99,8 +100,7 @@ class Evaluator:
         answers = (example.sequences[0].last_answer for example in asked)
         usual = VERBALIZER_TOKENS if self.objective.generates else DEFAULT_NEW_TOKENS
         most = self.spec.max_new_tokens or max([usual, *(one.stop - one.start for one in answers)])
-        own = getattr(getattr(runner.network.model, "generation_config", None), "eos_token_id", None)
-        stop_ids = [*self.stop_ids(examples), *(own if isinstance(own, list) else [] if own is None else [own])]
+        stop_ids = [*self.stop_ids(examples), *own_stop_ids(runner.network.model)]
         started = time.monotonic()
         found = generate(runner, [*map(_prompt, asked)], stop_ids, most) if asked else []
         log.info("Generated %d answers in %.2f s.", len(found), time.monotonic() - started)

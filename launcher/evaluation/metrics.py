@@ -99,7 +99,7 @@ class Judge:
 
 
 def rouge_tokenizer(name: str) -> Callable[[str], list[str]]:
-    if name in ("auto", "english"):
+    if name == "english":
         from rouge_score.tokenizers import DefaultTokenizer
 
         return DefaultTokenizer(use_stemmer=True).tokenize

@@ -12,11 +12,22 @@ from launcher.errors import InputError
 from launcher.files import read_versioned, write_json
 from launcher.spec.job import ModelSpec, TrainPrecision
 from launcher.spec.loading import explain
-from launcher.spec.methods import MethodSpec
+from launcher.spec.methods import AnyMethod, MethodSpec
 from launcher.spec.objectives import ObjectiveSpec, SftSpec
 
 FORMAT = 1
 FILE = "zerolora.json"
+
+
+def lasting_settings(method: AnyMethod) -> dict[str, Any]:
+    """Those that a job which starts from the method's weights takes over."""
+    return method.model_dump(mode="json", exclude={"dropout", "init_from", "budget", "lr_ratio", "init_text"})
+
+
+def own_stop_ids(model: Any) -> list[int]:
+    """Those of the model's generation config."""
+    own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return [id_ for id_ in (own if isinstance(own, list) else [own]) if id_ is not None]
 
 
 @dataclass(frozen=True)
@@ -34,11 +45,6 @@ class Description:
     seed: int = 0
     start_digest: str | None = None
     """Of `method.init_from`, where the objective compares with the model that the job started from."""
-
-    @property
-    def method_settings(self) -> dict[str, Any]:
-        """Those that a job which starts from these weights takes over."""
-        return self.method.model_dump(exclude={"dropout", "init_from", "budget", "lr_ratio", "init_text"})
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
@@ -60,8 +66,7 @@ class Description:
     def generation_config(self, model: Any) -> Any:
         """The model's own, with the trained stop tokens among those that end generation."""
         config = deepcopy(getattr(model, "generation_config", None) or GenerationConfig())
-        own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        config.eos_token_id = list(dict.fromkeys(id_ for id_ in [*self.stop_ids, *own] if id_ is not None))
+        config.eos_token_id = list(dict.fromkeys([*self.stop_ids, *own_stop_ids(model)]))
         config._from_model_config = False  # or transformers derives it from config.json again
         return config
 

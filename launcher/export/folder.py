@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from launcher.export.adapter import Adapter
-from launcher.export.description import Description
+from launcher.export.description import Description, lasting_settings
 from launcher.export.peft import is_in_peft, read_peft, read_tensors, write_peft
 from launcher.files import drafting
 from launcher.models.families import family_of
@@ -49,4 +49,6 @@ def _read_method(folder: Path) -> Adapter:
     if not (folder / WEIGHTS).exists() or not (description := Description.read(folder)):
         return read_peft(folder)
     tensors, notes = read_tensors(folder / WEIGHTS)
-    return Adapter(str(folder), tensors, description.method_settings, {}, [*map(int, notes[TOKEN_IDS].split())])
+    return Adapter(
+        str(folder), tensors, lasting_settings(description.method), {}, [*map(int, notes[TOKEN_IDS].split())]
+    )

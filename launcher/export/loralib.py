@@ -13,6 +13,7 @@ from launcher.engine.engine import Engine
 from launcher.engine.loop import Hook, Progress
 from launcher.errors import InputError, listing
 from launcher.export.adapter import Adapter, adapter_parameters
+from launcher.export.description import lasting_settings
 from launcher.export.peft import read_torch_file
 from launcher.files import drafting
 from launcher.spec.methods import LoraSpec
@@ -32,9 +33,7 @@ def write_loralib(path: Path, adapter: Adapter, model: nn.Module, spec: LoraSpec
     check_expressible(model)
     tensors: Any = OrderedDict(adapter.tensors)
     # The keys hold neither the scale nor the layout. torch keeps this attribute of a state dict, and loaders skip it.
-    tensors._metadata = {
-        "zerolora": spec.model_dump(mode="json", exclude={"dropout", "init_from", "budget", "lr_ratio"})
-    }
+    tensors._metadata = {"zerolora": lasting_settings(spec)}
     with drafting(path) as draft:
         torch.save(tensors, draft)
         adapter.check_reloaded(read_loralib(draft), model)

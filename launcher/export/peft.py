@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from launcher.errors import InputError
 from launcher.export.adapter import ROWS, Adapter
-from launcher.export.description import Description
-from launcher.export.peft_forms import PEFT_FORMS
+from launcher.export.description import Description, lasting_settings
+from launcher.export.peft_forms import PEFT_FORMS, PREFIX
 from launcher.files import write_json
 from launcher.methods.lora import saved_modules
 from launcher.methods.lora_layer import lora_layers
@@ -25,7 +25,6 @@ from launcher.spec.methods import AnyMethod, LoraSpec
 from launcher.spec.settings import read_settings
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PREFIX = "base_model.model."
 SUFFIXES = {".lora_A": ".lora_A.weight", ".lora_B": ".lora_B.weight", ROWS: ".token_adapter.trainable_tokens_delta"}
 # Each of these changes what the stored matrices mean, or the base that they belong to.
 VARIANTS = ("alora_invocation_tokens", "layer_replication", "use_qalora", "target_parameters", "lora_bias")
@@ -93,7 +92,7 @@ def read_peft(folder: Path) -> Adapter:
 
     layers = list({key.rpartition(".")[0]: None for key in tensors if key.endswith((".lora_A", ".lora_B"))})
     if description:
-        settings = description.method_settings
+        settings = lasting_settings(description.method)
     else:
         chosen, targets = config.get("layers_to_transform"), config.get("target_modules")
         if isinstance(targets, list):  # PEFT passes over names that the model lacks

@@ -12,7 +12,7 @@ from launcher.models.families import Family
 from launcher.models.weights import whole_shape
 
 Tensors = dict[str, Tensor]
-PROMPT_KEY = "prompt_embeddings"
+PREFIX, PROMPT_KEY = "base_model.model.", "prompt_embeddings"
 _VECTORS, _NETWORK = "root.vectors", "root.networks.decoder."
 
 
@@ -58,7 +58,7 @@ def _write_ia3(tensors: Tensors, family: Family) -> tuple[dict[str, Any], Tensor
         if isinstance(module, Scale):
             layer, _, place = name.rpartition(".")
             vector, targets[layer] = module.spread(tensors.pop(f"{name}.scale")), place
-            stored[f"base_model.model.{layer}.ia3_l"] = vector[None] if place == "before" else vector[:, None]
+            stored[f"{PREFIX}{layer}.ia3_l"] = vector[None] if place == "before" else vector[:, None]
     inner = [layer for layer, place in targets.items() if place == "before"]
     return {"target_modules": list(targets), "feedforward_modules": inner}, stored
 
@@ -66,7 +66,7 @@ def _write_ia3(tensors: Tensors, family: Family) -> tuple[dict[str, Any], Tensor
 def _read_ia3(config: dict[str, Any], stored: Tensors) -> tuple[dict[str, Any], Tensors]:
     tensors = {}
     for key in [key for key in stored if key.endswith(".ia3_l")]:
-        vector, layer = stored.pop(key), key.removeprefix("base_model.model.").removesuffix(".ia3_l")
+        vector, layer = stored.pop(key), key.removeprefix(PREFIX).removesuffix(".ia3_l")
         tensors[f"{layer}.{'before' if len(vector) == 1 else 'after'}.scale"] = vector.flatten()
     return {}, tensors
 
@@ -74,5 +74,5 @@ def _read_ia3(config: dict[str, Any], stored: Tensors) -> tuple[dict[str, Any], 
 PEFT_FORMS = {
     "prompt": PeftForm("PROMPT_TUNING", "base_model.", _write_prompt, _read_prompt),
     "prefix": PeftForm("PREFIX_TUNING", "base_model.", _write_prefix, _read_prefix),
-    "ia3": PeftForm("IA3", "base_model.model.", _write_ia3, _read_ia3),
+    "ia3": PeftForm("IA3", PREFIX, _write_ia3, _read_ia3),
 }

@@ -182,8 +182,9 @@ class Trained:
             self.checkpoint.check_parameters(list(parameters))
             if parts:
                 Masks(family, parts).set(shape.masks, model.device)
-            for name, parameter in parameters.items():
-                parameter.data.copy_(self.checkpoint.weight(name))
+            with self.checkpoint.reading():
+                for name, parameter in parameters.items():
+                    parameter.data.copy_(self.checkpoint.weight(name))
         else:
             adapter = read_adapter(self.folder)
             matrices = [family.embedding.weight] + [family.head.weight] * (not family.classifies)

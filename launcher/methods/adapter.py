@@ -7,23 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from launcher.methods.base import Method
+from launcher.methods.cast_linear import CastLinear
 from launcher.methods.gates import Gates
 from launcher.methods.setup import Setup
 from launcher.models.families import Family
 from launcher.models.linear import tap
 from launcher.spec.methods import BottleneckSpec
 
-DEVIATION, PARALLEL_SCALE = 0.02, 4.0
-
-
-class CastLinear(nn.Linear):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs)
-        nn.init.normal_(self.weight, std=DEVIATION)
-        nn.init.zeros_(self.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
+PARALLEL_SCALE = 4.0
 
 
 class Bottleneck(nn.Module):

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from launcher.data.batch import Batch
 from launcher.errors import InputError
+from launcher.methods.cast_linear import CastLinear
 from launcher.methods.rooting import by_name, cached_tokens
 from launcher.models.anatomy import Side
 from launcher.models.families import Family
@@ -17,20 +17,17 @@ from launcher.models.root import root_of
 from launcher.models.stock import padded
 from launcher.models.tree_backend import CACHE_NAMES
 
-DEVIATION = 0.02
 Mean = Callable[[Tensor], Tensor]
 """From a value for each slot, flattened, to the mean that each slot may know."""
 
 
-class Gate(nn.Linear):
+class Gate(CastLinear):
     def __init__(self, width: int, means: dict[Side, Mean], side: Side) -> None:
         super().__init__(width, 1)
-        nn.init.normal_(self.weight, std=DEVIATION)
-        nn.init.zeros_(self.bias)
         self.means, self.side = means, side
 
     def forward(self, x: Tensor) -> Tensor:
-        values = F.linear(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
+        values = super().forward(x)
         return self.means[self.side](values.float().sigmoid().flatten()).view_as(values).to(values.dtype)
 
 
