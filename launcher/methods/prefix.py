@@ -48,8 +48,8 @@ class PrefixNetwork(nn.Module):
 class Prefix(Root):
     def __init__(self, family: Family, length: int, bottleneck: int | None) -> None:
         super().__init__(length, list(family.stacks))
-        self.width, self.key_width = whole_shape(family.embedding.weight)[1], family.key_width
         kinds = [_kind(block.side, one.is_cross) for block in family.blocks() for one in block.attentions]
+        self.width, self.key_width = whole_shape(family.embedding.weight)[1], family.key_width
         self.networks = nn.ModuleDict(
             {
                 kind: PrefixNetwork(length, family.width, bottleneck, kinds.count(kind) * 2 * self.key_width)

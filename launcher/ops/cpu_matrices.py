@@ -26,7 +26,8 @@ class HalvedMatrix(Matrix):
         return bool(lost <= weight.norm() * torch.finfo(torch.float32).eps / 2)
 
     def times(self, x: Tensor, added: Tensor | None = None) -> Tensor:
-        product = torch.ops.quantized.linear_dynamic_fp16.default(x, self._packed)
+        # Past the wrapper, which would search its arguments in Python first.
+        product = torch.ops.quantized.linear_dynamic_fp16.op(x, self._packed)
         return product if added is None else product.add_(added)
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from launcher import InputError, job, load
+from launcher import InputError, ending, load
 from launcher.methods import METHODS
 from launcher.models.linear import dense_weight
 from tests.support import oracle, stock, tiny
@@ -59,13 +59,13 @@ def test_train_resume_export_and_load(jobs, model_folder, zerolora, monkeypatch,
         train={"max_steps": 4, "micro_batch_tokens": 50},
         evaluate={} if name == "roberta" else {"metrics": "exact_match", "max_new_tokens": 3},
     )
-    frozen, write_result = {}, job.write_result
+    frozen, write_result = {}, ending.write_result
 
     def watched(folder, result):
         frozen.update((key, p.clone()) for key, p in result.model.named_parameters() if not p.requires_grad)
         return write_result(folder, result)
 
-    monkeypatch.setattr(job, "write_result", watched)
+    monkeypatch.setattr(ending, "write_result", watched)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)  # so that they keep their stock form
     run = jobs.run(spec)
     halves = jobs.elsewhere(spec, train={"max_steps": 2})
