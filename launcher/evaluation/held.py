@@ -65,8 +65,11 @@ class HeldModel:
         limit_kept_kernels()
         flash = describe_hardware(network.device, 1, 1).has_flash and network.dtype != torch.float32
         best = (family.packing_limit(0) or ("packed",))[0]
-        probe = Probe(network, network, probe_batch(self._sample(), family), training=False)
-        probe.choose_path(best, Kernels(True, flash=flash), self._fused_path(family))
+        fused = self._fused_path(family)
+        # Its families take any tokens. A user's format may write no sample, and its run must open all the same.
+        sample = TokenSequence.of([*range(3, 13)], [*range(13, 17)]) if fused is FixedPath else self._sample()
+        probe = Probe(network, network, probe_batch(sample, family), training=False)
+        probe.choose_path(best, Kernels(True, flash=flash), fused)
         if not isinstance(network.path, FixedPath):
             self._fastest = type(network.path), network.path.kernels
 
