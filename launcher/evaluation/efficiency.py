@@ -21,7 +21,7 @@ from launcher.engine.device import describe_hardware, return_freed_memory
 from launcher.engine.usage import MIB
 from launcher.errors import JobError
 from launcher.export.formats import write_export
-from launcher.export.trained import Trained
+from launcher.export.trained import Trained, finished_run
 from launcher.files import read_json, write_json
 from launcher.methods import make_method
 from launcher.models.families import family_of
@@ -29,7 +29,6 @@ from launcher.models.positions import context_of
 from launcher.models.precision import DTYPES
 from launcher.models.source import ModelSource
 from launcher.models.weights import count_parameters, held_bytes
-from launcher.reports.run_folder import RunFolder
 from launcher.spec.objectives import head_labels
 
 log = logging.getLogger(__name__)
@@ -75,8 +74,8 @@ class Trial:
 
     def _of_batch(self, forward: Callable[[], object], size: int, weights_bytes: int) -> dict[str, float]:
         with _PeakMemory() as memory:
-            forward()
-        self._passes(forward, WARM_UP_PASSES - 1, self.seconds / 6)
+            first = self._passes(forward, 1, 0)
+        self._passes(forward, WARM_UP_PASSES, self.seconds / 6, first)
         times = self._passes(forward, TIMED_PASSES, 0)
         long_run = self._passes(forward, 1, self.seconds) if self.seconds else times
         results = {"t_mean": statistics.fmean(times), "t_std": statistics.pstdev(times)}
@@ -84,8 +83,11 @@ class Trial:
             results |= {f"{name}_mean": held / MIB, f"{name}_std": 0.0}
         return results | {"throughput": size / statistics.fmean(long_run)}
 
-    def _passes(self, forward: Callable[[], object], count: int, seconds: float) -> list[float]:
-        times: list[float] = []
+    def _passes(
+        self, forward: Callable[[], object], count: int, seconds: float, made: Sequence[float] = ()
+    ) -> list[float]:
+        """The seconds of each, with those that were `made` before."""
+        times = list(made)
         patience = max(LEAST_PATIENCE_SECONDS, 2 * self.seconds)
         while sum(times) < seconds or (len(times) < count and sum(times) < patience):
             started = time.perf_counter()
@@ -141,7 +143,7 @@ def bench(trained: Trained, trial: Trial) -> dict[str, Any]:
             results[f"bz{size}_speedup"] = original[key] / results[key]
     results |= {"original": original, "device": trial.device.type, "precision": precision}
     results |= {"threads": torch.get_num_threads(), "batch_sizes": list(trial.batch_sizes)}
-    if (run := RunFolder(trained.folder.parent)).result() == trained.folder and run.report.exists():
+    if run := finished_run(trained.folder):
         write_json(run.path / FILE, dict(sorted(results.items())))
         write_json(run.report, read_json(run.report) | {"efficiency": results})
     return results

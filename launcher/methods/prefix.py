@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from launcher.methods.base import Method
 from launcher.methods.gates import Gates
-from launcher.methods.rooting import CACHE_NAMES, Rooting, add_root, by_name
+from launcher.methods.rooting import Rooting, add_root, by_name
 from launcher.methods.setup import Setup
 from launcher.models.anatomy import Side
 from launcher.models.families import Family
 from launcher.models.linear import tap
 from launcher.models.root import Root, with_supplied
+from launcher.models.tree_backend import CACHE_NAMES
 from launcher.models.weights import whole_shape
 
 
@@ -47,8 +48,8 @@ class PrefixNetwork(nn.Module):
 class Prefix(Root):
     def __init__(self, family: Family, length: int, bottleneck: int | None) -> None:
         super().__init__(length, list(family.stacks))
-        self.width, self.key_width = whole_shape(family.embedding.weight)[1], family.key_width
         kinds = [_kind(block.side, one.is_cross) for block in family.blocks() for one in block.attentions]
+        self.width, self.key_width = whole_shape(family.embedding.weight)[1], family.key_width
         self.networks = nn.ModuleDict(
             {
                 kind: PrefixNetwork(length, family.width, bottleneck, kinds.count(kind) * 2 * self.key_width)

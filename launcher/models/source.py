@@ -1,5 +1,6 @@
 """Where a model comes from: its config, tokenizer and weights."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -22,12 +23,12 @@ from launcher.data.example import ModelKind
 from launcher.errors import InputError, listing
 from launcher.files import file_digest, json_digest, read_json
 from launcher.models.configs import names_a_type, read_config, suit_to_tokenizer
-from launcher.models.families import Family, family_of, family_type
+from launcher.models.families import SHAPE, Family, family_of, family_type
 from launcher.models.mask_files import mask_files, read_masks
 from launcher.models.model_files import check_folder, hub_commit, hub_problem, stored_tensor, weight_files
 from launcher.models.positions import context_of, lengthen_positions
 from launcher.models.prunable import Prunable
-from launcher.models.reshaping import SHAPE, cut_model, restore_shape, shaped_class
+from launcher.models.reshaping import cut_model, restore_shape, shaped_class
 from launcher.models.summaries import SUMMARY_FILE
 from launcher.models.weights import ReadWhole, quantise
 from launcher.spec.job import ModelSpec
@@ -168,6 +169,8 @@ class ModelSource:
                 torch.default_generator.manual_seed(self.seed)
                 drawn = self._from_config(dtype=dtype or torch.float32, attn_implementation="eager" if capped else None)
             return self._finished(drawn.eval(), read)
+        if not torch.cuda.is_available():  # memory from the loader's threads could not be reused once it is freed
+            os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
         loader = self._auto_class
         if getattr(self.config, SHAPE, None):
             loader = shaped_class(loader._model_mapping[type(self.config)])
