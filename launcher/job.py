@@ -53,7 +53,6 @@ from launcher.pruning.checks import Pruning
 from launcher.pruning.hook import Prune, Services
 from launcher.pruning.objective import WhilePruning
 from launcher.reports.logs import logging_to_file, logging_to_terminal
-from launcher.reports.record import with_earlier_choices
 from launcher.reports.run_folder import RunFolder
 from launcher.spawn.environment import Place
 from launcher.spawn.signals import StopRequest
@@ -99,7 +98,7 @@ class Job:
         hardware = Hardware(**min(ranks.gather(asdict(own)), key=lambda facts: facts["memory_bytes"]))
         ranks.on_first(self.folder.check_usable)
         with ranks.together(), stop.interruptible():
-            self.inputs = inputs = Inputs.of(with_earlier_choices(spec)) if resuming else Inputs.of(spec, ranks.count)
+            self.inputs = inputs = Inputs.for_run(spec, ranks.count, resuming=resuming)
             plan = inputs.plan(hardware)
             digests = inputs.digests() if ranks.is_first else None
             inputs.download()

@@ -36,7 +36,7 @@ from launcher.plan.facts import Hardware
 from launcher.plan.planner import Plan, make_plan
 from launcher.plan.user_config import UserConfig
 from launcher.pruning.checks import Pruning
-from launcher.reports.record import RunRecord
+from launcher.reports.record import RunRecord, with_earlier_choices
 from launcher.spec import JobSpec
 from launcher.spec.launch import LaunchSpec
 from launcher.spec.loading import check_files
@@ -70,6 +70,11 @@ class Inputs:
             spec.model_copy(update={"model": source.spec, "method": method, "objective": objective}), source, start
         )
         return inputs._sized() if method.budget else inputs
+
+    @classmethod
+    def for_run(cls, spec: JobSpec, ranks: int | None, *, resuming: bool) -> "Inputs":
+        """A resumed run keeps what its first start chose, so its batch size no longer depends on the ranks."""
+        return cls.of(with_earlier_choices(spec)) if resuming else cls.of(spec, ranks)
 
     def _sized(self) -> "Inputs":
         source, context = self.source, self.source.context or DEFAULT_BLOCK_TOKENS

@@ -11,7 +11,6 @@ from launcher.evaluation.evaluator import check_scorable
 from launcher.files import json_digest
 from launcher.preflight import Inputs
 from launcher.reports.ranking import SWEEP_FILE, Sweep
-from launcher.reports.record import with_earlier_choices
 from launcher.reports.run_folder import NOT_CONTENT, RunFolder
 from launcher.reports.trackers import check_trackers
 from launcher.reports.trackers.tracking import catch_up
@@ -55,7 +54,7 @@ def _prepared(job: JobSpec, by: str, ranks: int | None, *, restart: bool) -> _Pr
     folder.check_usable()
     check_trackers(job)
     resuming = folder.holds_work and not restart
-    inputs = Inputs.of(with_earlier_choices(job)) if resuming else Inputs.of(job, ranks)
+    inputs = Inputs.for_run(job, ranks, resuming=resuming)
     steps, spec, sets = inputs.prepare(ranks or 1).schedule.steps, inputs.spec, inputs.corpus.eval
     ranking = spec.evaluate.model_copy(update={"best": by})
     watched = sets[ranking.watched(sets)]

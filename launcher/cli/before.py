@@ -93,11 +93,10 @@ def prepared(job: JobSpec, ranks: int | None = None, *, restart: bool = False) -
     """
     from launcher.preflight import Inputs
     from launcher.reports.logs import logging_to_terminal
-    from launcher.reports.record import with_earlier_choices
 
     resuming = (folder := RunFolder(job.output_dir)).holds_work and not restart
     with logging_to_terminal():
-        inputs = Inputs.of(with_earlier_choices(job)) if resuming else Inputs.of(job, ranks)
+        inputs = Inputs.for_run(job, ranks, resuming=resuming)
         steps = inputs.prepare(ranks or 1).schedule.steps
     if resuming and ranks:
         inputs.record(steps, inputs.source.digest).check_continues(folder, inputs.spec)

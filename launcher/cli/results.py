@@ -2,6 +2,7 @@
 
 import json
 import sys
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -79,7 +80,7 @@ def compress(
     to: Annotated[Path, typer.Option(help="A new safetensors file.")],
     text: Annotated[str | None, typer.Option(help="The context.")] = None,
     input_: Annotated[Path | None, typer.Option("--input", help="A text file that holds the context.")] = None,
-    encoding: Annotated[str, typer.Option(help="That of the file.")] = "utf-8-sig",
+    encoding: Annotated[str, typer.Option(help="That of the file or of standard input.")] = "utf-8-sig",
     overrides: Overrides = None,
 ) -> None:
     """Turn a long context into summary vectors, for generate --summary. By default it is read from standard input."""
@@ -88,9 +89,11 @@ def compress(
     if text is not None and input_:
         raise InputError("--text and --input each give the context. Give only one of them.")
     try:
-        text = input_.read_text(encoding) if input_ else sys.stdin.read() if text is None else text
+        if text is None:
+            with input_.open(encoding=encoding) if input_ else TextIOWrapper(sys.stdin.buffer, encoding) as file:
+                text = file.read()
     except (OSError, LookupError, UnicodeError) as error:
-        raise InputError(f"--input: {input_} cannot be read: {error}. Check the path, and --encoding.") from None
+        raise InputError(f"{input_ or 'Standard input'} cannot be read: {error}. Check it, and --encoding.") from None
 
     from launcher.evaluation.summaries import write_summary
     from launcher.evaluation.tuned import open_tuned

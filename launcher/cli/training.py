@@ -8,7 +8,7 @@ import typer
 
 from launcher import api
 from launcher.cli import starter
-from launcher.cli.options import Hostfile, Nproc, Overrides, SpecFile, launch_overrides
+from launcher.cli.options import Hostfile, Nproc, Overrides, Restart, SpecFile, launch_overrides
 from launcher.errors import InputError, inert
 from launcher.files import read_json
 from launcher.spec import load_spec
@@ -54,7 +54,7 @@ def train(
     nproc: Nproc = None,
     hostfile: Hostfile = None,
     dev: Annotated[bool, typer.Option("--dev", help="One device, in this process, so that a debugger works.")] = False,
-    restart: Annotated[bool, typer.Option("--restart", help="Move an earlier run aside and start afresh.")] = False,
+    restart: Restart = False,
     overrides: Overrides = None,
 ) -> None:
     """Run a job, or resume it."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from launcher.data.batch import Batch
+from launcher.data.example import TokenSequence
 from launcher.models import tree_backend
 from launcher.models.families import Family
 from launcher.models.linear import dense_weight, hold_as
@@ -134,7 +136,14 @@ class SinglePath(Path):
     packing: ClassVar[Packing] = "single"
 
     def logits(self, batch: Batch) -> Tensor:
-        return torch.cat([stock_logits(self.family, [sequence], batch.tokens.device) for sequence in batch.sequences])
+        family, device = self.family, batch.tokens.device
+        if family.kind != "encoder":
+            return torch.cat([stock_logits(family, [sequence], device) for sequence in batch.sequences])
+        # Rows of one length need no padding and no mask, so together they are as they would be alone.
+        rows: dict[TokenSequence, Tensor] = {}
+        for _, alike in groupby(sorted(batch.sequences, key=len), key=len):
+            rows |= zip(group := list(alike), stock_logits(family, group, device), strict=True)
+        return torch.stack([rows[sequence] for sequence in batch.sequences])
 
 
 class ChunkedHeadPath(Path):

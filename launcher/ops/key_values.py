@@ -1,18 +1,21 @@
 """The keys and values of a group of prompts, for generating one token after another."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import count
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from launcher.ops.attention import AttentionOptions, tree_attention
 from launcher.ops.tree import Tree, moved
 from launcher.plan.kernels import Kernels
 
 ROOM = 64  # columns that are added at a time
+ANY_LENGTH = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN would plan anew for each token
 
 
 class Attention:
@@ -111,7 +114,8 @@ class Extending(Attention):
                 scores = torch.tanh((grouped @ keys.mT).float() * (options.scale / cap)) * cap + mask
                 output = scores.softmax(-1).to(values.dtype) @ values
             else:
-                output = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=options.scale)
+                with sdpa_kernel(ANY_LENGTH) if query.is_cuda else nullcontext():
+                    output = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=options.scale)
         return output.unflatten(2, (width, -1)).transpose(1, 2).reshape(*query.shape[:2], -1)
 
     def _mask(self, first: int, window: int | None, grouped: Tensor) -> Tensor:
