@@ -54,4 +54,5 @@ benchmark: $(READY) peers
 gpu-check: $(READY)
 	$(BIN)python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check needs a CUDA device")'
 	$(BIN)python -m pytest -q --ignore tests/cluster -m gpu
-	HF_HUB_OFFLINE=1 $(BIN)python -m benchmarks.compare --model 1.5B --steps 4 --repeats 1 --seconds 240 $(ARGS)
+	HF_HUB_OFFLINE=1 $(BIN)python -m benchmarks.compare --model 1.5B --steps 6 --repeats 1 --seconds 240 \
+		--also train.compile=graphs $(ARGS)

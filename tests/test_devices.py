@@ -27,7 +27,9 @@ def test_a_job_with_a_new_token_trains_resumes_and_loads(jobs, device, stage, of
     expected = [
         (m["train/loss"], m["train/grad_norm"]) for m in oracle.metrics(jobs.run(jobs.elsewhere(spec, stage=0)))
     ]
-    spec = jobs.changed(spec, zero={"stage": stage, "offload": offload}, train={"precision": precision})
+    spec = jobs.changed(
+        spec, zero={"stage": stage, "offload": offload}, train={"precision": precision, "compile": "graphs"}
+    )
     with pytest.raises(Stopped):
         jobs.run(spec, fault="signalled_after_3")
     oracle.assert_curve(run := jobs.run(spec), expected, 1e-4 if precision == "fp32" else 0.3)  # norms are near 8
@@ -106,7 +108,7 @@ def test_a_gpu_keeps_every_fast_kernel_and_answers_as_the_stock_model(jobs, tmp_
     if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("no FP8 units")
     base = tiny.save_model(tmp_path / "base", "llama", hidden_size=64, intermediate_size=96, initializer_range=0.05)
-    run = jobs.run(jobs.spec(base, train={"precision": precision}))
+    run = jobs.run(jobs.spec(base, train={"precision": precision, "compile": "graphs"}))
     plan = json.loads((run / "plan.json").read_text())
     assert all(plan[kernel] for kernel in ("fused", "flash", "triton", "graph_tokens"))
     tuned, prompts = load(run, precision="fp32"), ["the cat:", "we go on and on:"]

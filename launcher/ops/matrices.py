@@ -48,7 +48,7 @@ class Fp8Matrix(Matrix):
 
     def times(self, x: Tensor, added: Tensor | None = None) -> Tensor:
         values, scales = _quantised(x)
-        product = torch._scaled_mm(values, self.values.T, scales, self.scales, out_dtype=x.dtype, use_fast_accum=True)
+        product = torch._scaled_mm(values, self.values.T, scales, self.scales, out_dtype=x.dtype)
         return product if added is None else product.add_(added)
 
 

@@ -18,7 +18,7 @@ USABLE_MEMORY = 0.9
 FAST_PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
 SMALLEST_PASS_TOKENS = {"cpu": 256, "cuda": 2048}
 PIECED_PASS_TOKENS = 8192  # memory then depends on the pieces, not on the pass
-LAUNCH_BOUND_PRODUCTS = 8e11  # a layer's weights times a pass's tokens. Below it, an H100 is faster than Python
+LAUNCH_BOUND_PRODUCTS = 8e11  # a layer's weights times a pass's tokens. Below it, an H100 should outrun Python
 SHARDINGS: list[tuple[Stage, Offload]] = [
     (0, "none"),
     (1, "none"),
@@ -76,13 +76,11 @@ def _with_graphs(
     spec: JobSpec, job: MemoryModel, layout: Layout, kernels: Kernels, tokens: int, spare_bytes: float
 ) -> Kernels:
     """For the passes that would wait for Python, as far as half the memory that is left goes."""
-    model, wanted = job.model, spec.train.compile
-    if wanted is True or not (kernels.triton and kernels.flash):
+    if spec.train.compile != "graphs" or not (kernels.triton and kernels.flash):
         return kernels
     if layout.recompute_layers or spec.objective.reads_in_segments:  # which recompute in the backward pass
         return kernels
-    if wanted == "auto":
-        tokens = min(tokens, round(LAUNCH_BOUND_PRODUCTS * model.layers / model.total_parameters))
+    tokens = min(tokens, round(LAUNCH_BOUND_PRODUCTS * job.model.layers / job.model.total_parameters))
     token_bytes = job.layers_bytes(layout, kernels, 1) * 9 // 8  # a row is filled up by as much as an eighth
     tokens = max(0, min(tokens, int(spare_bytes / 2 / token_bytes)))
     return replace(kernels, graph_tokens=tokens, graph_bytes=tokens * token_bytes)

@@ -109,7 +109,7 @@ def make_plan(spec: JobSpec, model: ModelFacts, data: DataFacts, hardware: Hardw
     choice = choose_layout(spec, job)
     layout = choice.layout
     reasons["fused"] = why_not_fused(spec, model, packing, layout.stage) or "it fits this model and method"
-    reasons["graph_tokens"] = "passes too small to keep a GPU busy" if spec.train.compile == "auto" else FROM_SPEC
+    reasons["triton"] = "for the fused block on a GPU" if spec.train.compile == "auto" else FROM_SPEC
 
     for name, setting, reason in [
         ("stage", zero.stage, "the lowest that fits"),

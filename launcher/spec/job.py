@@ -151,7 +151,7 @@ class TrainSpec(Section):
     fused: bool = True
     """Use the fused decoder block where it fits."""
     compile: Literal["auto", "graphs"] | bool = "auto"
-    """Triton kernels in a GPU's fused block. `auto` adds CUDA graphs for small passes, and `graphs` for all."""
+    """Run the fused block on Triton kernels, on a GPU. `graphs` also replays small passes as CUDA graphs."""
 
 
 class ZeroSpec(Section):

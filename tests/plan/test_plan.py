@@ -48,15 +48,15 @@ def test_the_layout_gets_leaner_as_memory_gets_shorter():
 
 def test_graphs_serve_the_small_passes_in_memory_that_the_layout_leaves():
     def made(*overrides, **hardware):
-        return plan(*overrides, model=replace(EXAMPLE_MODEL, fusable=True), has_flash=True, **hardware)
+        return plan(*overrides, ranks=1, **hardware)
 
-    roomy, ample = made(memory_bytes=1 << 40), made("train.compile=graphs", memory_bytes=1 << 40)
-    assert 0 < roomy.kernels.graph_tokens < ample.kernels.graph_tokens
-    assert made("train.compile=true").kernels == replace(roomy.kernels, graph_tokens=0, graph_bytes=0)
+    plain, roomy = made(), made("train.compile=graphs", memory_bytes=1 << 40).kernels
+    assert 0 < roomy.graph_tokens < 16384
+    assert plain.kernels == replace(roomy, triton=True, graph_tokens=0, graph_bytes=0)
     assert not made("train.compile=false").kernels.triton
     for gibibytes in range(20, 80, 3):
-        own = made(memory_bytes=gibibytes << 30)
-        assert own.layout == made("train.compile=true", memory_bytes=gibibytes << 30).layout
+        own = made("train.compile=graphs", memory_bytes=gibibytes << 30)
+        assert own.layout == made(memory_bytes=gibibytes << 30).layout
         assert own.memory.total_bytes <= 0.9 * own.hardware.memory_bytes
 
 

@@ -1,6 +1,6 @@
 """The inside of a gated FFN in one pass over memory in each direction, with all the LoRA products that touch it.
 
-Those products are too thin to keep a GPU busy, and on their own would read or write the widest tensors six times more.
+Those products are thin, so on their own they would cost more traffic to memory than the activation does.
 """
 
 from typing import Any
