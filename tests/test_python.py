@@ -195,7 +195,8 @@ def test_code_that_ranks_could_not_get_is_refused_before_any_starts(jobs, tmp_pa
 
 
 def test_registrations_that_would_clash_or_fail_later():
-    for name, cause in (("rouge_l", "built-in"), ("My/Score", "lower-case"), (len, "needs the name")):
+    names = {"rouge_l": "built-in", "My/Score": "lower-case", len: "needs the name", "f1_for_tools": "one group"}
+    for name, cause in names.items():
         with pytest.raises(InputError, match=cause):
             launcher.register_metric(name)(len)
     for change, cause in ((('"norms"', '"lora"'), "built-in"), (("default_lr = 1e-3", ""), "default_lr")):

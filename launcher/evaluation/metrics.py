@@ -15,6 +15,7 @@ from typing import Any, get_args
 import regex
 
 from launcher.errors import InputError
+from launcher.reports.metrics import is_overall
 from launcher.spec import plugins
 from launcher.spec.evaluate import EvaluateSpec, Metric, spelt_like
 
@@ -138,6 +139,10 @@ def register_metric(name: str, *, lower_is_better: bool = False) -> Callable[[Ow
     """Decorates a function of a generated answer and one reference. A set's score is the mean over its answers."""
     if not isinstance(name, str):
         raise InputError('register_metric needs the name that specs will use: @register_metric("my_metric").')
+    if not is_overall(name):
+        raise InputError(
+            f'"{name}" would read as the score of one group or segment. Name it without "_for_" or "substep_".'
+        )
 
     def register(score: OwnMetric) -> OwnMetric:
         taken = [name] * bool(spelt_like(name, [*get_args(Metric), "gen_len"]))

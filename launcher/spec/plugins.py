@@ -9,19 +9,16 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import reduce
 from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal
 
 from launcher.errors import InputError
+from launcher.spec.addresses import SCRIPT, address_of, file_of, find, run_file
 
 Kind = Literal["method", "format", "metric"]
 PLUGINS_VARIABLE, HANDED_VARIABLE = "ZEROLORA_PLUGINS", "ZEROLORA_HANDED"
 REMEDY = f"For one of your own, import its module first, or name its file in {PLUGINS_VARIABLE}"
-_SCRIPT = "__zerolora_script__"  # in a spawned rank, the module of the script that called `train`
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,7 @@ class Plugin:
     @property
     def file(self) -> Path | None:
         """None for a script's or a notebook's code, which may depend on any of its variables."""
-        return None if (module := self.code.__module__) in ("__main__", _SCRIPT) else _file_of(module)
+        return None if (module := self.code.__module__) in ("__main__", SCRIPT) else file_of(module)
 
 
 _registered: dict[Kind, dict[str, Plugin]] = {"method": {}, "format": {}, "metric": {}}
@@ -76,7 +73,7 @@ def hand_over(hooks: Sequence[Any] = ()) -> dict[str, str]:
     """The variables that give a spawned rank this process's code: by its name, as nothing is ever pickled."""
     variables = {PLUGINS_VARIABLE: ",".join(_named())} if _named() else {}
     own = [
-        [kind, name, _address(plugin.code), plugin.settings]
+        [kind, name, address_of(plugin.code), plugin.settings]
         for kind in _registered
         for name, plugin in registered(kind).items()
         if not plugin.is_from_environment
@@ -84,7 +81,7 @@ def hand_over(hooks: Sequence[Any] = ()) -> dict[str, str]:
     if not (own or hooks):
         return variables
     handed = {"path": [str(Path(entry).absolute()) for entry in sys.path], "argv": sys.argv, "plugins": own}
-    handed["hooks"] = [[_address(type(hook)), _attributes(hook)] for hook in hooks]
+    handed["hooks"] = [[address_of(type(hook)), _attributes(hook)] for hook in hooks]
     return variables | {HANDED_VARIABLE: json.dumps(handed)}
 
 
@@ -94,7 +91,7 @@ def handed_hooks() -> list[Any]:
     hooks = []
     for address, attributes in json.loads(os.environ.get(HANDED_VARIABLE, "{}")).get("hooks", ()):
         with _import_of(HANDED_VARIABLE):
-            hooks.append(hook := object.__new__(_find(*address)))
+            hooks.append(hook := object.__new__(find(*address)))
         vars(hook).update(attributes)
     return hooks
 
@@ -124,33 +121,9 @@ def _import_named(entry: str) -> None:
             raise InputError(f"{PLUGINS_VARIABLE}: {entry}: {error}. Name a .py file or an installed module.") from None
     elif not (file := Path(entry)).is_file():
         raise InputError(f"{PLUGINS_VARIABLE}: {file} does not exist. Check the path.")
-    elif file not in map(_file_of, ("__main__", file.stem)):
+    elif file not in map(file_of, ("__main__", file.stem)):
         sys.path.append(str(file.parent))  # for the files beside it
-        _run_file(file, f"{file.stem}_plugin_{len(_loaded)}" if file.stem in sys.modules else file.stem)
-
-
-def _run_file(file: Path, name: str) -> ModuleType:
-    found = spec_from_file_location(name, file)
-    assert found and found.loader
-    sys.modules[name] = module = module_from_spec(found)
-    found.loader.exec_module(module)
-    return module
-
-
-def _file_of(module: str) -> Path | None:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return Path(file).resolve() if file and Path(file).suffix == ".py" and Path(file).is_file() else None
-
-
-def _address(code: Any) -> list[str | None]:
-    """The module, the name within it, and a script's file."""
-    module, name = code.__module__, getattr(code, "__qualname__", f"<{type(code).__name__}>")
-    if "<" in name or (module == "__main__" and not _file_of(module)):
-        raise InputError(
-            f"Several ranks are to run, and they cannot import {name}. Define it at the top level of a .py file and "
-            "import it from there (in a notebook, %%writefile makes one), or pass nproc=1."
-        )
-    return [module, name, str(_file_of(module)) if module == "__main__" else None]
+        run_file(file, f"{file.stem}_plugin_{len(_loaded)}" if file.stem in sys.modules else file.stem)
 
 
 def _attributes(hook: Any) -> dict[str, Any]:
@@ -170,16 +143,6 @@ def _attributes(hook: Any) -> dict[str, Any]:
 def _take_over(handed: dict[str, Any]) -> None:
     sys.path += [entry for entry in handed["path"] if entry not in sys.path]
     sys.argv = handed["argv"]  # a script may read it at its top level
-    found = [(kind, name, Plugin(_find(*address), settings)) for kind, name, address, settings in handed["plugins"]]
+    found = [(kind, name, Plugin(find(*address), settings)) for kind, name, address, settings in handed["plugins"]]
     for kind, name, plugin in found:  # last, as importing may have registered others under these names
         _registered[kind][name] = plugin
-
-
-def _find(module: str, name: str, script: str | None) -> Any:
-    home = (sys.modules.get(_SCRIPT) or _run_file(Path(script), _SCRIPT)) if script else import_module(module)
-    try:
-        return reduce(getattr, name.split("."), home)
-    except AttributeError:
-        raise InputError(
-            f'A rank cannot import {name} from {script or module}. Define it outside `if __name__ == "__main__":`.'
-        ) from None
