@@ -52,6 +52,8 @@ class Limit:
 
     @classmethod
     def of(cls, model: Any, stop_ids: Sequence[int], max_new_tokens: int) -> "Limit":
+        if max_new_tokens < 1:
+            raise InputError(f"max_new_tokens is {max_new_tokens}. Give at least 1.")
         context, root = context_of(model.config), root_of(model)
         return cls(
             stop_ids,
@@ -72,11 +74,12 @@ def generate(runner: Runner, prompts: Sequence[Ids], stop_ids: Sequence[int], ma
     """Each answer without its stop token. Every rank must make the call, with the same prompts, and gets them all."""
     network, ranks = runner.network, runner.ranks
     limit = Limit.of(network.model, stop_ids, max_new_tokens)
-    longest = max(len(prompt) + limit.room(prompt) for prompt in prompts)
+    longest = max((len(prompt) + limit.room(prompt) for prompt in prompts), default=0)
     alone = network.path.packing == "single" or (network.family.packing_limit(longest) or [""])[0] == "single"
     if network.path.shares:
         has_cache = not getattr(network.model, "needs_whole_sequences", False)
-        continued, sizes = _with_cache if has_cache else _without_cache, (MOST_ROWS, _cache_tokens(runner))
+        cached = _with_renewed_cache if alone and network.family.cache_lifetime else _with_cache
+        continued, sizes = cached if has_cache else _without_cache, (MOST_ROWS, _cache_tokens(runner))
     else:
         continued, sizes = _without_cache if runner.filler else _by_stock, (STOCK_ROWS, sys.maxsize)
     own = _by_length(prompts)[ranks.rank :: ranks.count]
@@ -166,6 +169,19 @@ def _with_cache(runner: Runner, forward: Forward, prompts: list[Ids], limit: Lim
         positions = [len(prompts[row]) + len(answers.ids[row]) - 1 for row in rows]
         answers.extend(rows, _likeliest(forward, next_tokens(last, positions, Extending(store))))
     return answers.ids
+
+
+def _with_renewed_cache(runner: Runner, forward: Forward, prompts: list[Ids], limit: Limit) -> list[Ids]:
+    """For a lone prompt. Once its text outgrows the cache's lifetime, all of it is read again."""
+    (prompt,), root = prompts, root_of(runner.network.model)
+    early = (runner.network.family.cache_lifetime or 0) + 1 - len(prompt) - (root.positions if root else 0)
+    if not 0 < early < limit.room(prompt):
+        return _with_cache(runner, forward, prompts, limit)
+    (answer,) = _with_cache(runner, forward, prompts, replace(limit, max_new_tokens=early))
+    if len(answer) == early:
+        rest = replace(limit, max_new_tokens=limit.max_new_tokens - early)
+        answer += _with_cache(runner, forward, [prompt + answer], rest)[0]
+    return [answer]
 
 
 def _extend_by_guessing(forward: Forward, store: KeyValues, answers: _Answers, row: int, prompt: Ids) -> None:

@@ -28,8 +28,8 @@ class HeldModel:
         self._fastest: tuple[type[Path], Kernels] | None = None
 
     def lend(self) -> Any:
-        """The model, to a caller who may change it at any time. From now on, no copy of a weight outlasts a call."""
-        self._is_lent, self._fixed = True, None
+        """The model, to a caller who may change it at any time. From now on, no copy or path outlasts a call."""
+        self._is_lent, self._fixed, self._fastest = True, None, None
         return self.model
 
     @property
@@ -70,7 +70,7 @@ class HeldModel:
         sample = TokenSequence.of([*range(3, 13)], [*range(13, 17)]) if fused is FixedPath else self._sample()
         probe = Probe(network, network, probe_batch(sample, family), training=False)
         probe.choose_path(best, Kernels(True, flash=flash), fused)
-        if not isinstance(network.path, FixedPath):
+        if not self._is_lent and not isinstance(network.path, FixedPath):
             self._fastest = type(network.path), network.path.kernels
 
     def _fused_path(self, family: Family) -> type[Path] | None:

@@ -58,6 +58,11 @@ class TunedModel:
         """Called like a model of transformers. It may be changed, so the other methods then keep no faster copy."""
         return self._held.lend()
 
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._held.lend()
+        self._held.model = model
+
     def generate(
         self, prompt: Prompt, max_new_tokens: int = 256, *, summary: Tensor | None = None, **options: Any
     ) -> str:

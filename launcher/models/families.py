@@ -188,6 +188,12 @@ class Family:
         lists = (module for name, module in self.model.named_modules() if name.endswith("experts"))
         return any(isinstance(experts, nn.ModuleList | nn.ModuleDict) for experts in lists)
 
+    @property
+    def cache_lifetime(self) -> int | None:
+        """The length past which the stock `generate` drops its keys and values, as LongRoPE changes all positions."""
+        is_phi = self.config.model_type in ("phi3", "phimoe")
+        return getattr(self.config, "original_max_position_embeddings", None) if is_phi else None
+
     def packing_limit(self, longest: int) -> tuple[Packing, str] | None:
         """The best packing and why, if the architecture rules out the packed path. The probe finds the rest."""
         rope = getattr(self.config, "rope_parameters", None) or {}

@@ -127,6 +127,35 @@ def test_a_change_to_the_model_shows_in_every_later_call(jobs, tmp_path):
         assert tuned.log_prob(**row) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_hook_on_the_model_and_another_model_show_in_later_calls(jobs, model_folder, method):
+    tuned, prompts = load(jobs.run(jobs.spec(method={"type": method}))), ["the cat:"] * 4
+    model, before = tuned.model, tuned.generate_many(prompts, 6)
+    model.model.layers[0].register_forward_hook(lambda module, inputs, output: -output)
+    assert before != tuned.generate_many(prompts, 6) == tuned.generate_many(prompts, 6, do_sample=False)
+    tuned.model = other = tiny.make_model("qwen2")
+    assert tuned.model is other
+    assert tuned.generate_many(prompts, 6) == tuned.generate_many(prompts, 6, do_sample=False)
+
+
+def test_an_answer_that_crosses_into_long_rope_is_that_of_stock_peft(jobs, tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 100.0}
+    base = tiny.save_model(tmp_path / "base", "phi3", original_max_position_embeddings=12, rope_parameters=rope)
+    run = jobs.run(jobs.spec(base, [{"prompt": "the cat", "completion": " sat"}]))
+    tuned, stock = load(run), oracle.peft_model(base, run / "adapter")
+    for words, most in ((2, 20), (9, 3), (9, 4), (11, 1), (11, 9), (12, 9)):
+        ids = tuned.tokenizer(prompt := " a" * words, return_tensors="pt").input_ids
+        answer = stock.generate(input_ids=ids, max_new_tokens=most, do_sample=False, use_cache=False)[0, words + 1 :]
+        assert tuned.generate(prompt, most) == tuned.tokenizer.decode(answer[answer != 1])
+
+
+def test_no_prompts_give_no_answers_and_an_answer_needs_room(jobs):
+    tuned = load(jobs.run(jobs.spec()))
+    assert tuned.generate_many([]) == []
+    with pytest.raises(InputError, match="max_new_tokens is 0"):
+        tuned.generate_many(["the cat"] * 4, 0)
+
+
 @pytest.mark.parametrize("bias", [True, False])
 def test_fp32_arithmetic_on_large_half_precision_weights_is_that_of_fp32(bias):
     layer, x = torch.nn.Linear(300, 257, bias=bias).bfloat16(), torch.randn(3, 2, 300).transpose(0, 1)
