@@ -81,9 +81,11 @@ class ModelSpec(Section):
 
     @field_validator("config_overrides")
     @classmethod
-    def _flags(cls, overrides: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        """A config would take the text "no" for true."""
-        return {key: _FLAGS.get(str(value).lower(), value) for key, value in overrides.items()}
+    def _flags(cls, value: Any) -> Any:
+        """A config would take the text "no" for true, at any depth. Only its labels' names are meant as text."""
+        if isinstance(value, dict):
+            return {key: item if key == "id2label" else cls._flags(item) for key, item in value.items()}
+        return [*map(cls._flags, value)] if isinstance(value, list) else _FLAGS.get(str(value).lower(), value)
 
     @property
     def changes(self) -> list[str]:

@@ -26,7 +26,7 @@ def load_spec(spec: SpecLike, overrides: Sequence[str] = ()) -> JobSpec:
     elif isinstance(spec, Mapping):
         fields = dict(spec)
     else:
-        fields = read_settings(Path(spec))
+        fields = read_settings(Path(spec), for_spec=True)
     fields = overridden(fields, overrides)
     try:
         return JobSpec.model_validate(fields)

@@ -24,7 +24,7 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return mapping
 
 
-def _parse_yaml(text: str) -> Any:
+def _parse_yaml(text: str, *, for_spec: bool) -> Any:
     import yaml
 
     class Loader(yaml.SafeLoader):
@@ -46,7 +46,7 @@ def _parse_yaml(text: str) -> Any:
     try:
         if root := yaml.compose(text, yaml.SafeLoader):
             check(root, 0)
-        return yaml.load(text, Loader)
+        return yaml.load(text, Loader if for_spec else yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise ValueError(" ".join(str(error).replace('in "<unicode string>",', "at").split())) from None
 
@@ -62,10 +62,13 @@ def read_typed(path: Path) -> str:
         raise InputError(f"{path}: the encoding is not UTF-8. Save the file as UTF-8.") from None
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path, *, for_spec: bool = False) -> dict[str, Any]:
+    """Only a spec's fields convert what is left as text, so any other YAML file keeps its flags and numbers."""
     text, is_yaml = read_typed(path), path.suffix.lower() in (".yaml", ".yml")
     try:
-        settings = _parse_yaml(text) if is_yaml else json.loads(text, object_pairs_hook=_without_repeats)
+        settings = (
+            _parse_yaml(text, for_spec=for_spec) if is_yaml else json.loads(text, object_pairs_hook=_without_repeats)
+        )
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "

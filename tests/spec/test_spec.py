@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from launcher import InputError, JobSpec
+from launcher.plan.user_config import UserConfig
 from launcher.spec import load_spec
 
 LEAST = {"model": {"name": "org/model"}, "data": {"train": "train.jsonl"}, "output_dir": "run"}
@@ -73,6 +74,18 @@ def test_yaml_words_times_and_codes_mean_what_their_field_takes(tmp_path):
     assert spec.data.train[0].where == {"country": ["NO", "SE"], "zip": "0123", "day": "2024-01-02", "done": True}
     assert (spec.train.shuffle, spec.train.compile, spec.train.tf32, spec.train.seed) == (False, False, True, 10)
     assert (spec.model.template_date.day, spec.model.config_overrides) == (2, {"use_cache": False})
+
+
+def test_yaml_flags_stay_flags_where_no_field_converts_them(tmp_path):
+    (tmp_path / "zero.yaml").write_text("dump_state: no\nzero_optimization: {stage: 2, overlap_comm: off}")
+    config = UserConfig.read(str(tmp_path / "zero.yaml"))
+    assert (config.passed_on, config.tuning) == ({"dump_state": False}, {"overlap_comm": False})
+    (tmp_path / "a.yaml").write_text(
+        "model: {name: a/b, config_overrides: {rope_parameters: {truncate: no}, each: [on], id2label: {'0': no}}}\n"
+        "data: {train: a.csv}\noutput_dir: run"
+    )
+    expected = {"rope_parameters": {"truncate": False}, "each": [True], "id2label": {"0": "no"}}
+    assert load_spec(tmp_path / "a.yaml").model.config_overrides == expected
 
 
 def test_overrides_reach_into_short_forms_and_fill_the_output_folder():
