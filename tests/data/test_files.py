@@ -106,6 +106,11 @@ def test_one_column_keeps_its_quoted_lines_together_and_a_title_is_no_column(tmp
         texts(saved(tmp_path, "b.csv", "Text\nFrage,Antwort\na,b\nc,d"))
 
 
+def test_a_broken_quote_in_a_table_of_one_column_is_named_in_printable_text(tmp_path):
+    with pytest.raises(InputError, match=r"line 3: a quoted cell is broken \(a line break expected after"):
+        texts(saved(tmp_path, "a.csv", 'text\na\n"Hi" he said\nb'))
+
+
 @pytest.mark.parametrize("name", ["a.txt", "a.TXT.gz"])
 def test_each_line_of_a_text_file_is_a_prompt(tmp_path, name):
     assert read_prompts(saved(tmp_path, name, "\ufeffwell, go\r\n\r\nfar"), bool, {}) == ["well, go", "far"]

@@ -81,8 +81,9 @@ def _records(
         except StopIteration:
             return
         except csv.Error as cause:
+            said = str(cause).replace(f"'{_ABSENT}'", "a line break")
             error = RowError(
-                data.line(number), f'a quoted cell is broken ({cause}). Close it, and write a quote inside it as "".'
+                data.line(number), f'a quoted cell is broken ({said}). Close it, and write a quote inside it as "".'
             )
             if layout.header_line + reader.line_num > number:  # it has swallowed later lines, which may be rows
                 raise error from None
