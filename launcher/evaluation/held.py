@@ -30,6 +30,7 @@ class HeldModel:
     def lend(self) -> Any:
         """The model, to a caller who may change it at any time. From now on, no copy or path outlasts a call."""
         self._is_lent, self._fixed, self._fastest = True, None, None
+        self._part_weights()
         return self.model
 
     @property
@@ -56,6 +57,14 @@ class HeldModel:
                 self._fixed = network
             else:
                 network.take(SinglePath(network.family))
+            if fast and self._is_lent:
+                self._part_weights()
+
+    def _part_weights(self) -> None:
+        """A fused path leaves some as views of one matrix, which safetensors refuses to save."""
+        for weight in self.model.parameters():
+            if weight.untyped_storage().nbytes() > weight.nbytes:
+                weight.data = weight.data.clone()
 
     def _speed_up(self, network: Network) -> None:
         family = network.family

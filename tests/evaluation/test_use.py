@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_model
 
 from launcher import InputError, load
 from launcher.data.batch import next_tokens
@@ -123,6 +124,7 @@ def test_a_change_to_the_model_shows_in_every_later_call(jobs, tmp_path):
     for _ in range(2):
         model.model.layers[0].mlp.down_proj.weight.data.mul_(-2)
         expected = -oracle.mean_loss(model, [example]).item() * (len(example[0]) - example[1])
+        save_model(model, tmp_path / "saved.safetensors")  # which refuses weights that share memory
         assert tuned.generate_many([row["prompt"]] * 4, 6) == [tuned.generate(row["prompt"], 6, do_sample=False)] * 4
         assert tuned.log_prob(**row) == pytest.approx(expected, rel=1e-5)
 
