@@ -29,8 +29,9 @@ class HeldModel:
 
     def lend(self) -> Any:
         """The model, to a caller who may change it at any time. From now on, no copy or path outlasts a call."""
-        self._is_lent, self._fixed, self._fastest = True, None, None
-        self._part_weights()
+        if not self._is_lent:
+            self._is_lent, self._fixed, self._fastest = True, None, None
+            self._part_weights()
         return self.model
 
     @property
